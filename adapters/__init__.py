@@ -1,0 +1,1 @@
+"""Providers that wrap vendor packages, one module each."""

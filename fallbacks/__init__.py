@@ -1,0 +1,1 @@
+"""Our own kernels: Triton, native C++ and plain torch."""

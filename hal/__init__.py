@@ -1,0 +1,1 @@
+"""Requests, signatures, providers and the resolver that joins them."""

@@ -1,0 +1,79 @@
+"""The overrides in force: who may be asked, and in what mode."""
+
+import functools
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from attn_hal.hal import registry
+from attn_hal.hal.provider import Kernel, Planner, Provider
+from attn_hal.hal.request import FLASH_MLA_OPS, Op
+from attn_hal.hal.settings import require_known, settings, split_names
+from attn_hal.hal.signature import Signature
+
+
+@dataclass(eq=False)
+class Policy:
+    """One set of overrides, with the choices made under it."""
+
+    names: tuple[str, ...] = ()
+    batch_invariant_override: bool | None = None
+    explaining: bool = False
+    choices: dict[Signature, tuple[Provider, Kernel | Planner]] = field(default_factory=dict)
+    kernels: dict[Hashable, Kernel] = field(default_factory=dict)
+
+    @property
+    def batch_invariant(self) -> bool:
+        override = self.batch_invariant_override
+        return settings().batch_invariant if override is None else override
+
+    def named(self, op: Op) -> tuple[str, ...]:
+        """The order that the user asked for; empty where the default applies."""
+        if self.names:
+            return self.names
+        environment, known = settings(), registry.default_order()
+        require_known("ATTN_HAL_PROVIDERS", environment.providers, known)
+        require_known("ATTN_HAL_MLA_PROVIDERS", environment.mla_providers, known)
+        require_known("ATTN_HAL_DISABLE", environment.disable, known)
+        return (environment.mla_providers if op in FLASH_MLA_OPS else ()) or environment.providers
+
+    @property
+    def disabled(self) -> tuple[str, ...]:
+        return () if self.names else settings().disable
+
+
+@functools.cache
+def _policy(names: tuple[str, ...], batch_invariant: bool | None) -> Policy:
+    """Equal overrides share one policy, so entering `use` again finds its choices made."""
+    return Policy(names, batch_invariant)
+
+
+current: ContextVar[Policy] = ContextVar("attn_hal_policy", default=_policy((), None))  # noqa: B039
+
+
+@contextmanager
+def in_force(policy: Policy) -> Iterator[None]:
+    token = current.set(policy)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+@contextmanager
+def use(*providers: str, batch_invariant: bool | None = None) -> Iterator[None]:
+    """Allow only these providers, in this order, in this thread or task. What is left out keeps its outer setting."""
+    for name in providers:
+        if not isinstance(name, str):
+            raise TypeError(f"use() got {name!r}, expected provider names, as in use('triton', 'torch')")
+    if batch_invariant not in (None, False, True):
+        raise TypeError(f"batch_invariant is {batch_invariant!r}, expected a bool")
+    names = split_names(providers)
+    if not names and (providers or batch_invariant is None):
+        raise ValueError(f"use() got no provider, expected some of: {', '.join(registry.default_order())}")
+    require_known("use()", names, registry.default_order())
+    outer = current.get()
+    mode = outer.batch_invariant_override if batch_invariant is None else batch_invariant
+    with in_force(_policy(names or outer.names, mode)):
+        yield

@@ -1,0 +1,68 @@
+"""Every environment variable that the library reads, parsed in one place."""
+
+import functools
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+DEVICE_KINDS = ("cuda", "rocm", "dcu", "xpu", "amx", "cpu")
+CPU_ISAS = ("amx", "avx512", "avx2", "generic")
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Provider names are only spelled here. The resolver, which knows the plug-ins, checks them."""
+
+    providers: tuple[str, ...] = ()
+    mla_providers: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+    device: str | None = None
+    cpu_isa: str | None = None
+    log: bool = False
+    check: bool = False
+    batch_invariant: bool = False
+
+
+def split_names(texts: Iterable[str]) -> tuple[str, ...]:
+    """Names in their one spelling, in order, without repeats. Commas or spaces separate them."""
+    words = (word for text in texts for word in text.lower().replace("-", "_").replace(",", " ").split())
+    return tuple(dict.fromkeys(words))
+
+
+def require_known(source: str, names: Iterable[str], valid: Collection[str]) -> None:
+    for name in names:
+        if name not in valid:
+            raise ValueError(f"{source} has {name!r}, expected one of: {', '.join(valid)}")
+
+
+def parse(environment: Mapping[str, str]) -> Settings:
+    def names(variable: str) -> tuple[str, ...]:
+        return split_names([environment.get(variable, "")])
+
+    def choice(variable: str, valid: Collection[str]) -> str | None:
+        given = names(variable)
+        if not given:
+            return None
+        require_known(variable, [",".join(given)], valid)
+        return given[0]
+
+    def switch(variable: str) -> bool:
+        return _SWITCHES[choice(variable, _SWITCHES) or "0"]
+
+    return Settings(
+        providers=names("ATTN_HAL_PROVIDERS"),
+        mla_providers=names("ATTN_HAL_MLA_PROVIDERS"),
+        disable=names("ATTN_HAL_DISABLE"),
+        device=choice("ATTN_HAL_DEVICE", DEVICE_KINDS),
+        cpu_isa=choice("ATTN_HAL_CPU_ISA", CPU_ISAS),
+        log=switch("ATTN_HAL_LOG"),
+        check=switch("ATTN_HAL_CHECK"),
+        batch_invariant=switch("ATTN_HAL_BATCH_INVARIANT"),
+    )
+
+
+@functools.cache
+def settings() -> Settings:
+    """The process's settings, read at the first call."""
+    return parse(os.environ)
