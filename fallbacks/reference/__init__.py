@@ -1,0 +1,58 @@
+"""The last resort: the whole API in plain torch, on any device, in memory that is linear in length."""
+
+from typing import Any
+
+import torch
+
+from attn_hal.fallbacks.reference.append import apply_append
+from attn_hal.fallbacks.reference.dense import attend_dense
+from attn_hal.fallbacks.reference.merge import merge
+from attn_hal.fallbacks.reference.sparse import attend_sparse
+from attn_hal.hal.errors import UnsupportedError
+from attn_hal.hal.provider import Kernel, Provider
+from attn_hal.hal.request import SPARSE_OPS, Op, Request
+from attn_hal.hal.signature import FA4_FEATURES, Feature, Signature
+
+
+class TorchProvider(Provider):
+    name = "torch"
+    ops = frozenset(Op)
+    # A BLAS orders its sums by shape and thread count, so the bits do depend on the batch.
+    features = frozenset(Feature) - FA4_FEATURES - {Feature.BATCH_INVARIANT}
+    checks_indices = True
+
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def refusals(self, signature: Signature) -> list[str]:
+        return []
+
+    def bind(self, signature: Signature) -> Kernel:
+        return merge if signature.op is Op.MERGE else attend
+
+
+def attend(request: Request) -> tuple[Any, ...]:
+    """Serve any attention request."""
+    device = request.query.device
+    if device.type == "meta":
+        statistics = [request.new_lse() for _ in range(1 + (request.op is Op.SPARSE_PREFILL))]
+        return request.new_out(), *statistics
+    if is_capturing(device):
+        raise UnsupportedError(
+            f"The torch provider can't serve {request.op.value} during graph capture, since it reads lengths on the "
+            "host. Install the Triton that matches your torch (pip install triton), or a vendor package such as "
+            "flash-attn or sgl-kernel, and use bf16 or fp16. `attn-hal doctor` says what is missing."
+        )
+    if request.op not in SPARSE_OPS:
+        request = apply_append(request)
+    kernel = attend_sparse if request.op in SPARSE_OPS else attend_dense
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        with torch.autocast(device.type, enabled=False):  # It would round the scores to 16 bits.
+            return kernel(request)
+    return kernel(request)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device is being recorded into a graph."""
+    asks = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return bool(asks and asks())

@@ -1,0 +1,46 @@
+"""Reads and writes chosen tokens of a cache, which is never copied or converted as a whole."""
+
+import torch
+from torch import Tensor
+
+from attn_hal.hal.indices import table_entries
+from attn_hal.hal.request import Request
+
+# Indices into a cache's first two dimensions, of one shape.
+Slots = tuple[Tensor, Tensor]
+
+
+def locate(request: Request, rows: Tensor, positions: Tensor) -> Slots:
+    """The slots of these positions in these rows of the page table, or of the cache where there is none."""
+    if request.page_table is None:
+        return rows.expand_as(positions), positions
+    page_size = request.cache.shape[1]
+    return table_entries(request.page_table, rows, positions // page_size).long(), positions % page_size
+
+
+def gather(cache: Tensor, slots: Slots) -> Tensor:
+    """A copy of some tokens, (*slots, heads, dim), in the cache's dtype."""
+    paged = _raw(cache if cache.dim() == 4 else cache[None])
+    pages, offsets = slots
+    if paged.shape[0] == 1 or paged.shape[1] == 1 or paged.stride(0) == paged.shape[1] * paged.stride(1):
+        # Several times faster than indexing, but flattening any other layout would copy the cache.
+        tokens = paged.flatten(0, 1).index_select(0, (pages * paged.shape[1] + offsets).flatten())
+        return tokens.unflatten(0, pages.shape).view(cache.dtype)
+    return paged[pages, offsets].view(cache.dtype)
+
+
+def scatter(cache: Tensor, slots: Slots, tokens: Tensor) -> None:
+    _raw(cache)[slots] = _raw(tokens)
+
+
+def per_sequence(descale: Tensor | None, request: Request, sequences: Tensor) -> Tensor | None:
+    """A descale as (sequences, kv heads, 1)."""
+    if descale is None:
+        return None
+    table = descale.reshape(1, 1) if descale.numel() == 1 else descale
+    return table.expand(request.batch, request.cache.shape[-2])[sequences, :, None]
+
+
+def _raw(tensor: Tensor) -> Tensor:
+    """Not every torch build can index FP8."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

@@ -1,0 +1,59 @@
+"""Sparse MLA: each query token attends to the cache slots that its indices name."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attn_hal.fallbacks.reference.cache import gather
+from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements
+from attn_hal.hal.packed_tokens import unpack_fp8_cache
+from attn_hal.hal.request import Op, Request
+
+_KEY_BLOCK = 2048
+
+
+def attend_sparse(request: Request) -> tuple[Tensor, ...]:
+    """(out, lse) in decode, and (out, max_logits, lse) in prefill."""
+    assert request.indices is not None
+    query, decode = request.query, request.op is Op.SPARSE_DECODE
+    q, indices, lengths = query.flatten(0, -3), request.indices.flatten(0, 1), request.topk_length
+    if decode and lengths is not None:
+        lengths = lengths.repeat_interleave(query.shape[1])
+    (tokens, heads, dim), topk = q.shape, indices.shape[-1]
+    out = torch.empty((tokens, heads, request.dim_v), dtype=request.out_dtype, device=q.device)
+    peak, lse = (torch.empty((tokens, heads), dtype=torch.float32, device=q.device) for _ in range(2))
+    sinks = None if request.sinks is None else request.sinks.float()[:, None]
+    together = max(block_elements(q.device) // (max(min(topk, _KEY_BLOCK), heads) * max(dim, heads)), 1)
+    for start in range(0, tokens, together):
+        part = slice(start, start + together)
+        softmax = _attend(request, q[part].float(), indices[part], None if lengths is None else lengths[part])
+        result, lse[part] = softmax.result(sinks, flash_mla=True)
+        out[part] = result if request.k_descale is None else result * request.k_descale.reshape(())
+        peak[part] = softmax.peak[..., 0]
+    if decode:
+        return out.view(request.out_shape), lse.view(query.shape[:-1]).transpose(1, 2).contiguous()
+    return (out, peak / math.log(2), lse / math.log(2)) if request.log2_lse else (out, peak, lse)
+
+
+def _attend(request: Request, q: Tensor, indices: Tensor, lengths: Tensor | None) -> OnlineSoftmax:
+    cache = request.cache if request.cache.dim() == 4 else request.cache[None]
+    softmax = OnlineSoftmax(q.shape[:2], request.dim_v, q.device)
+    page_size, slot_count = cache.shape[1], cache.shape[0] * cache.shape[1]
+    if slot_count == 0:
+        return softmax
+    factor: Tensor | float = request.scale
+    for descale in (request.q_descale, request.k_descale):
+        factor = factor if descale is None else factor * descale.reshape(())
+    for start in range(0, indices.shape[1], _KEY_BLOCK):
+        slots = indices[:, start : start + _KEY_BLOCK].long()
+        absent = (slots < 0) | (slots >= slot_count)
+        if lengths is not None:
+            absent |= torch.arange(start, start + slots.shape[1], device=q.device) >= lengths[:, None]
+        slots = slots.masked_fill(absent, 0)
+        stored = gather(cache, (slots // page_size, slots % page_size))[:, :, 0]
+        stored.view(torch.uint8)[absent] = 0  # Slot 0 may hold NaN.
+        keys = stored.float() if stored.shape[-1] == request.dim else unpack_fp8_cache(stored, torch.float32)
+        scores = (q @ keys.mT).mul_(factor).masked_fill_(absent[:, None], -math.inf)
+        softmax.add(scores, keys[..., : request.dim_v])
+    return softmax
