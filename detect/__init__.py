@@ -1,23 +1,18 @@
-"""The device probe."""
+"""The device probe: `facts` reads the machine, and `classify` says what that means."""
 
 import functools
-import os
 
 import torch
 
-from attn_hal.detect.device import DeviceInfo
+from attn_hal.detect import facts
+from attn_hal.detect.classify import classify
+from attn_hal.detect.device import KINDS, DeviceInfo
+from attn_hal.detect.facts import visible_devices
 
-__all__ = ["DeviceInfo", "probe"]
+__all__ = ["KINDS", "DeviceInfo", "probe", "visible_devices"]
 
 
 @functools.cache
 def probe(device: torch.device, override: str | None = None) -> DeviceInfo:
     """Describe a device. `override` is the kind that the user says it is."""
-    if device.type != "cuda":
-        return DeviceInfo(device.type, device.type, "generic", os.cpu_count() or 1)
-    facts = torch.cuda.get_device_properties(device)
-    fp8 = (torch.float8_e4m3fn, torch.float8_e5m2) if (facts.major, facts.minor) >= (8, 9) else ()
-    arch = f"sm_{facts.major}{facts.minor}"
-    return DeviceInfo(
-        "cuda", facts.name, arch, facts.multi_processor_count, facts.shared_memory_per_block_optin, 32, fp8
-    )
+    return classify(facts.gather(device), override)

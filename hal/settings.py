@@ -5,7 +5,8 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-DEVICE_KINDS = ("cuda", "rocm", "dcu", "xpu", "amx", "cpu")
+from attn_hal.detect import KINDS
+
 CPU_ISAS = ("amx", "avx512", "avx2", "generic")
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -54,7 +55,7 @@ def parse(environment: Mapping[str, str]) -> Settings:
         providers=names("ATTN_HAL_PROVIDERS"),
         mla_providers=names("ATTN_HAL_MLA_PROVIDERS"),
         disable=names("ATTN_HAL_DISABLE"),
-        device=choice("ATTN_HAL_DEVICE", DEVICE_KINDS),
+        device=choice("ATTN_HAL_DEVICE", KINDS),
         cpu_isa=choice("ATTN_HAL_CPU_ISA", CPU_ISAS),
         log=switch("ATTN_HAL_LOG"),
         check=switch("ATTN_HAL_CHECK"),
