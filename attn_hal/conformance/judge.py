@@ -1,0 +1,117 @@
+"""Decides whether a call gave the right results and changed only what it should."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attn_hal.conformance import oracle
+from attn_hal.conformance.call import Call
+from attn_hal.conformance.oracle import as_bits
+
+FP8_RELATIVE_ERROR = 5e-2
+LSE_ERROR = 1e-2
+_OUTPUT_ARGUMENTS = {"out": 0, "v_merged": 0, "s_merged": 1}
+
+
+class WrongAnswer(AssertionError):
+    """A provider served a call and got it wrong."""
+
+
+def verify(call: Call, strict: bool = False) -> tuple[Tensor, ...]:
+    """Run a call under the overrides in force and return its results, or raise WrongAnswer.
+
+    `strict` grants nothing for the baseline's error, for inputs on which plain torch loses everything.
+    """
+    before = call.clone()
+    results = call.run()
+    if call.function == "flash_attn_with_kvcache" and call.arguments.get("v") is not None:
+        _check_append(call, before)
+    compare(before, results, strict)
+    for name, position in _OUTPUT_ARGUMENTS.items():
+        if (given := call.arguments.get(name)) is not None:
+            _require(results[position] is given, f"{name} is not the tensor returned")
+            before.arguments[name].copy_(given)
+    if not call.arguments.keys() & _OUTPUT_ARGUMENTS.keys():
+        _require(results[0].is_contiguous(), "the output is not contiguous")
+    require_unchanged(call, before)
+    return results
+
+
+def compare(call: Call, results: Sequence[Tensor], strict: bool = False) -> None:
+    """Judge results against the oracle's for a call whose caches already hold what it appends."""
+    arguments = call.arguments
+    query = next(arguments[name] for name in ("q", "qv", "v_a") if arguments.get(name) is not None)
+    fp8 = query.element_size() == 1
+    expected = oracle.evaluate(call.function, arguments)
+    if call.function.startswith("flash_attn") and not arguments.get("return_softmax_lse"):
+        expected = expected[:1]
+    _require(len(results) == len(expected), f"{len(results)} results, expected {len(expected)}")
+    names = ("out", "max_logits", "lse") if len(expected) == 3 else ("out", "lse")
+    for name, result, right in zip(names, results, expected, strict=False):
+        dtype = torch.float32 if name != "out" else torch.bfloat16 if fp8 else query.dtype
+        found, wanted = (tuple(result.shape), result.dtype, result.device), (tuple(right.shape), dtype, query.device)
+        _require(found == wanted, f"{name} is {found}, expected {wanted}")
+        if name != "out":
+            error = torch.where(result == right, 0, result - right).abs()
+            _within(name, result, right, error, LSE_ERROR + 1e-6 * right.nan_to_num(0, 0, 0).abs())
+    out, right = results[0], expected[0]
+    if out.numel() == 0:
+        return
+    error = (out - right).abs()
+    _within("out, in an empty row,", out, right, error.masked_fill(right.any(-1, keepdim=True), 0), 0.0)
+    if fp8:
+        distance, size = float(error.norm()), float(right.norm())
+        _require(distance <= FP8_RELATIVE_ERROR * size, f"out is {distance:.3g} away in L2, from a norm of {size:.3g}")
+        return
+    limit = 2 * torch.finfo(out.dtype).eps * oracle.largest_value(call.function, arguments)
+    if not strict and float(error.max()) > limit:
+        baseline = oracle.evaluate(call.function, arguments, query.dtype)[0]
+        limit += 2 * float((baseline - right).abs().nan_to_num(0, 0).max())
+    _within("out", out, right, error, limit)
+
+
+def require_unchanged(call: Call, before: Call) -> None:
+    """Every byte of every argument's storage, beyond the tensor's own elements too, is as in `before`."""
+    for name, value in call.arguments.items():
+        if isinstance(value, Tensor):
+            now, then = (
+                tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+                for tensor in (value, before.arguments[name])
+            )
+            _require(torch.equal(now, then), f"{name}, or the memory around it, was modified")
+
+
+def _check_append(call: Call, before: Call) -> None:
+    """Leaves the caches of `before` as the provider wrote them, since rounding may go either way."""
+    oracle.append(before.arguments)
+    for letter in "v" if call.arguments.get("only_qv") else "kv":
+        name, new = f"{letter}_cache", call.arguments[letter]
+        cache, right = call.arguments[name], before.arguments[name]
+        if torch.equal(as_bits(cache), as_bits(right)):
+            continue
+        computed = new.dtype != cache.dtype or (letter == "k" and call.arguments.get("rotary_cos") is not None)
+        written, wanted = cache.double(), right.double()
+        error = torch.where(as_bits(cache) == as_bits(right), 0, written - wanted).abs()
+        step = 0.25 if "e5m2" in str(cache.dtype) else torch.finfo(cache.dtype).eps
+        one_place = step * (wanted.nan_to_num(0).abs() + torch.finfo(cache.dtype).tiny)
+        # Rotation subtracts products rounded to float32, so a small result carries the error of a large input.
+        cancellation = 4 * torch.finfo(torch.float32).eps * float(new.float().abs().max()) if new.numel() else 0.0
+        _within(f"{name}, after the append,", written, wanted, error, (one_place + cancellation) * computed)
+        as_bits(right).copy_(as_bits(cache))
+
+
+def _within(name: str, result: Tensor, right: Tensor, error: Tensor, limit: Tensor | float) -> None:
+    bad = ~(error <= limit)  # NaN is bad too.
+    if bad.any():
+        at = tuple(bad.nonzero()[0].tolist())
+        allowed = float(limit[at] if isinstance(limit, Tensor) else limit)
+        raise WrongAnswer(
+            f"{name} at {list(at)} is {float(result[at]):.7g}, expected {float(right[at]):.7g} within {allowed:.2g} "
+            f"({int(bad.sum())} of {bad.numel()} values are off)"
+        )
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise WrongAnswer(problem)

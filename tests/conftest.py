@@ -1,0 +1,113 @@
+"""Device markers, and the fixtures that run a test once for each provider and device."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import attn_hal
+from attn_hal.detect import probe
+from attn_hal.hal import registry
+
+OWN_PROVIDERS = ("torch", "native", "triton")
+_DEVICE_MARKERS = {
+    "gpu": ("needs a GPU that torch.cuda sees", torch.cuda.is_available),
+    "amx": ("needs a CPU with usable AMX", lambda: probe(torch.device("cpu")).kind == "amx"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    provider: str
+    device: str
+
+    def __str__(self):
+        return f"{self.provider}-{self.device}"
+
+    @property
+    def interpreted(self):
+        return self == Target("triton", "cpu")
+
+    def promises(self, dtype):
+        """Whether refusing a well-formed attention call with such a q would be a fault."""
+        return self.provider in OWN_PROVIDERS and not (self.provider == "triton" and dtype == torch.float32)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="fail, not skip, where this is missing: gpu, amx, recordings, or a provider (repeatable)",
+    )
+    parser.addoption("--provider", action="append", default=[], help="test this vendor provider too (repeatable)")
+    parser.addoption("--long", action="store_true", help="more generated calls; every case in Triton's interpreter")
+
+
+def pytest_configure(config):
+    for name, (reason, _) in _DEVICE_MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {reason}")
+    for name in config.getoption("--require"):
+        if name not in (*_DEVICE_MARKERS, "recordings", *registry.default_order()):
+            raise pytest.UsageError(f"--require is {name!r}, expected gpu, amx, recordings or a provider")
+
+
+def missing(config, name, reason):
+    """Skip the current test, unless this run requires what is missing."""
+    if name in config.getoption("--require"):
+        pytest.fail(f"{name} is required: {reason}", pytrace=False)
+    pytest.skip(reason)
+
+
+def pytest_runtest_setup(item):
+    for name, (reason, present) in _DEVICE_MARKERS.items():
+        if item.get_closest_marker(name) and not present():
+            missing(item.config, name, reason)
+
+
+def pytest_generate_tests(metafunc):
+    vendors = metafunc.config.getoption("--provider")
+    on_cpu = [Target(name, "cpu") for name in (*OWN_PROVIDERS, *vendors)]
+    on_gpu = [Target(name, "cuda") for name in ("triton", "torch", *vendors)]
+    choices = {
+        "target": on_cpu + on_gpu,
+        "fast_target": [target for target in on_cpu + on_gpu if not target.interpreted],
+        "gpu_target": [target for target in on_gpu if target.provider != "torch"],
+    }
+    for fixture in choices.keys() & metafunc.fixturenames:
+        targets = [
+            pytest.param(target, id=str(target), marks=[pytest.mark.gpu] * (target.device == "cuda"))
+            for target in choices[fixture]
+        ]
+        metafunc.parametrize(fixture, targets, indirect=True)
+
+
+def _in_force(request):
+    target = request.param
+    provider = registry.load(target.provider)
+    obstacle = (
+        provider if isinstance(provider, str) else provider.unavailable(torch.empty(0, device=target.device).device)
+    )
+    if obstacle:
+        missing(request.config, target.provider, f"{target}: {obstacle}")
+    with attn_hal.use(target.provider):
+        yield target
+
+
+@pytest.fixture
+def target(request):
+    """Each provider on each device, as the only one allowed. triton-cpu is Triton's interpreter: keep shapes small."""
+    yield from _in_force(request)
+
+
+@pytest.fixture
+def fast_target(request):
+    """As `target`, without the interpreter."""
+    yield from _in_force(request)
+
+
+@pytest.fixture
+def gpu_target(request):
+    """Each provider whose kernels can be captured in a CUDA graph."""
+    yield from _in_force(request)
