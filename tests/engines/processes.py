@@ -1,0 +1,28 @@
+"""Runs snippets in a Python of their own, since `install()` cannot be undone."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+def environment(*folders, **variables):
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*folders, ROOT]))} | variables
+
+
+def python(folder, code, prefix=(), **variables):
+    """Run `code` as a script in `folder`, which is also on the path. It must succeed."""
+    write_files(folder, {"script.py": code})
+    command = [*prefix, sys.executable, str(folder / "script.py")]
+    result = subprocess.run(command, env=environment(folder, **variables), capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
