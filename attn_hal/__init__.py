@@ -1,23 +1,55 @@
 """The FlashAttention and FlashMLA calls of LLM serving engines, on every device.
 
-Importing this probes no device and imports no provider, so a server may fork afterwards.
+Importing this probes no device and imports no provider, so a server may fork afterwards. Its names load on first use,
+so it does not import torch either: `install()` runs before an engine has set up torch's environment.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from attn_hal import flash_attn, flash_mla
-from attn_hal.hal.dispatch import explain
-from attn_hal.hal.errors import UnsupportedError
-from attn_hal.hal.policy import use
-from attn_hal.merge import merge_state, merge_state_v2
+if TYPE_CHECKING:
+    from attn_hal import flash_attn, flash_mla
+    from attn_hal.distributed import merge_across_ranks
+    from attn_hal.dropin import install
+    from attn_hal.hal.dispatch import explain
+    from attn_hal.hal.errors import UnsupportedError
+    from attn_hal.hal.policy import use
+    from attn_hal.merge import merge_state, merge_state_v2
 
 __version__ = "0.1.0"
-__all__ = ["UnsupportedError", "explain", "flash_attn", "flash_mla", "merge_state", "merge_state_v2", "use"]
+__all__ = [
+    "UnsupportedError",
+    "explain",
+    "flash_attn",
+    "flash_mla",
+    "install",
+    "merge_across_ranks",
+    "merge_state",
+    "merge_state_v2",
+    "use",
+]
+
+_SUBMODULES = ("flash_attn", "flash_mla", "transformers")
+# No submodule may share a name with one of these: importing it would take that name's place.
+_HOMES = {
+    "UnsupportedError": "hal.errors",
+    "explain": "hal.dispatch",
+    "install": "dropin",
+    "merge_across_ranks": "distributed",
+    "merge_state": "merge",
+    "merge_state_v2": "merge",
+    "use": "hal.policy",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """`attn_hal.transformers` works without its own import, but loads only when asked for."""
-    if name == "transformers":
-        return importlib.import_module("attn_hal.transformers")
-    raise AttributeError(f"module 'attn_hal' has no attribute {name!r}")
+    if name in _SUBMODULES:
+        return importlib.import_module(f"attn_hal.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'attn_hal' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"attn_hal.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

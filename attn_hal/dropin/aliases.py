@@ -1,0 +1,160 @@
+"""Modules that answer to a vendor's name: attention comes from attn_hal, everything else from the real package."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from attn_hal.adapters.packages import import_real, is_alias
+from attn_hal.dropin.after_import import spec_from_others
+from attn_hal.dropin.rebind import rebind_in_sglang
+
+
+def _from(module: str, *names: str) -> dict[str, str]:
+    return {name: f"attn_hal.{module}:{name}" for name in names}
+
+
+_MERGE = _from("merge", "merge_state", "merge_state_v2")
+_FLASH_ATTN = _from(
+    "flash_attn", "flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata", "is_fa3_supported"
+)
+_FLASH_MLA = _from("dropin.vendor_spellings", "get_mla_decoding_metadata") | _from(
+    "flash_mla",
+    "FlashMLASchedMeta",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "flash_mla_with_kvcache_fp8",
+    "flash_mla_with_kvcache_quantization",
+    "get_mla_metadata",
+    "get_mla_metadata_dense_fp8",
+)
+# For each module, the names that become ours.
+_ALIASES = {
+    "sgl_kernel": _MERGE,
+    "sgl_kernel.attention": _MERGE,
+    "sgl_kernel.flash_attn": _FLASH_ATTN,
+    "sgl_kernel.flash_mla": _FLASH_MLA
+    | {"flash_mla_sparse_fwd": "attn_hal.dropin.vendor_spellings:flash_mla_sparse_fwd_base2"},
+    "sgl_fa3": _FLASH_ATTN,
+    "flash_mla": _FLASH_MLA,
+    "flash_mla.flash_mla_interface": _FLASH_MLA,
+    "sglang.srt.layers.attention.flashattention_interface": _FLASH_ATTN,
+}
+# SGLang imports this beside the attention functions, whether or not a model will call it.
+_IMPORTED_REGARDLESS = ("flash_mla", "fused_norm_rope_attn_rope_cast")
+
+
+class _Alias(ModuleType):
+    """Resolves each name on first use, so that a vendor package is imported only if something else is wanted of it."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, f"attn_hal in the place of {name}.")
+        ours = _ALIASES.get(name, {})
+        vars(self).update(__attn_hal_alias__=True, __all__=list(ours))
+
+    def __getattr__(self, name: str) -> Any:
+        module = self.__name__
+        if name.startswith("__") and name != "__version__":
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        if name in _ALIASES.get(module, {}):
+            home, _, attribute = _ALIASES[module][name].partition(":")
+            value = getattr(importlib.import_module(home), attribute)
+        elif f"{module}.{name}" in _ALIASES:
+            value = importlib.import_module(f"{module}.{name}")
+        else:
+            value = _other_name(module, name)
+        setattr(self, name, value)
+        return value
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *self.__all__})
+
+
+_failures: dict[str, str] = {}
+
+
+def _real(name: str) -> ModuleType | None:
+    """The vendor's own module, or None with the reason in `_failures`."""
+    if name not in _failures:
+        try:
+            return import_real(name)
+        except (Exception, SystemExit) as error:
+            absent = isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+            _failures[name] = "is not installed" if absent else f"failed to import ({type(error).__name__}: {error})"
+            if not absent:
+                warnings.warn(f"{name} {_failures[name]}, so only attn_hal's names in it work", stacklevel=2)
+    return None
+
+
+def _other_name(module: str, name: str) -> Any:
+    real = _real(module)
+    if real is not None and (hasattr(real, name) or (module, name) != _IMPORTED_REGARDLESS):
+        return getattr(real, name)
+    problem = f"{module}.{name} is not part of attn_hal, and the real {module} {_failures.get(module, 'lacks it')}"
+    if (_wants_placeholders(module) and not name.startswith("__")) or (module, name) == _IMPORTED_REGARDLESS:
+        return _placeholder(name, problem)
+    raise AttributeError(problem)
+
+
+def _wants_placeholders(module: str) -> bool:
+    """SGLang imports sgl-kernel's other names on every device, though most are never called there."""
+    within_sgl_kernel = module.partition(".")[0] == "sgl_kernel"
+    return within_sgl_kernel and not module.startswith("sgl_kernel.flash_") and _real("sgl_kernel") is None
+
+
+def _placeholder(name: str, problem: str) -> Callable[..., NoReturn]:
+    def missing(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(problem)
+
+    missing.__name__ = missing.__qualname__ = name
+    return missing
+
+
+class _Finder:
+    __attn_hal_alias__ = True
+
+    def claims(self, name: str) -> bool:
+        """Whether a real module of this name must stay out of `sys.modules`."""
+        return name in _ALIASES
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _ALIASES and not _wants_placeholders(name):
+            return None
+        spec = ModuleSpec(name, self, origin="attn_hal", is_package=True)  # type: ignore[arg-type]
+        real = spec_from_others(name, path, is_alias)
+        if real is not None:
+            spec.submodule_search_locations = list(real.submodule_search_locations or [])
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Alias(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ == "sgl_kernel":
+            _real("sgl_kernel")  # Importing it registers torch.ops.sgl_kernel, which SGLang then looks at.
+
+
+def install() -> None:
+    finder = _Finder()
+    sys.meta_path.insert(0, finder)
+    for name in _ALIASES:
+        real = sys.modules.get(name)
+        if real is not None and not is_alias(real):
+            _displace(real, name, finder)
+
+
+def _displace(real: ModuleType, name: str, finder: _Finder) -> None:
+    """Take the place of a module that was imported first, also where SGLang has already copied names out of it."""
+    alias = _Alias(name)
+    spec = ModuleSpec(name, finder, origin="attn_hal", is_package=True)  # type: ignore[arg-type]
+    vars(alias).update(__attn_hal_real__=real, __spec__=spec, __path__=list(getattr(real, "__path__", [])))
+    sys.modules[name] = alias
+    parent, _, child = name.rpartition(".")
+    if parent in sys.modules:
+        setattr(sys.modules[parent], child, alias)
+    rebind_in_sglang(real, alias)
+    for function in _ALIASES[name].keys() & vars(real).keys():
+        rebind_in_sglang(getattr(real, function), getattr(alias, function))

@@ -1,0 +1,82 @@
+"""Runs SGLang on the CPU under `attn-hal run`, in a process group of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.engines.with_sglang.models import NEW_TOKENS
+
+ROOT = Path(__file__).parents[3]
+# Without the addresses, SGLang opens a socket toward a public one to learn its own.
+ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+ENGINE = {
+    "device": "cpu",
+    "dtype": "float32",
+    "attention_backend": "fa3",
+    "max_total_tokens": 2048,
+    "context_length": 512,
+    "disable_overlap_schedule": True,
+    "grammar_backend": "none",
+    "host": "127.0.0.1",
+}
+
+
+@dataclass
+class Answers:
+    tokens: list
+    logprobs: list
+    details: list
+
+    @classmethod
+    def of(cls, details):
+        chosen = [answer["output_token_logprobs"] for answer in details]
+        return cls([[c[1] for c in row] for row in chosen], [[c[0] for c in row] for row in chosen], details)
+
+
+@dataclass
+class Run:
+    answers: dict
+    calls: set
+    workers: int
+
+
+@contextlib.contextmanager
+def started(module, arguments, log, environment=None):
+    command = [sys.executable, "-m", "attn_hal", "run", "--", sys.executable, "-m", module, *map(str, arguments)]
+    with open(log, "w") as output:
+        variables = os.environ | ENVIRONMENT | (environment or {})
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=variables, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def generate(folder, model, modes=("usual",), environment=None, **options):
+    engine = ENGINE | {"model_path": model.folder, "skip_tokenizer_init": True} | options
+    job = {"engine": engine, "modes": modes, "prompts": model.prompts, "new_tokens": NEW_TOKENS}
+    (folder / "job.json").write_text(json.dumps(job))
+    with started("tests.engines.with_sglang.generate", [folder], folder / "log", environment) as process:
+        process.wait(timeout=600)
+    log = (folder / "log").read_text()
+    assert (folder / "answers.json").exists(), log[-6000:]
+    assert "attn_hal cannot hook" not in log, log
+    answers = json.loads((folder / "answers.json").read_text())
+    calls = [path.name.split() for path in folder.glob("called *")]
+    kinds, workers = {kind for _, _, kind in calls}, {worker for _, worker, _ in calls}
+    return Run({mode: Answers.of(details) for mode, details in answers.items()}, kinds, len(workers))

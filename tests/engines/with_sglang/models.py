@@ -1,0 +1,104 @@
+"""The models that the engine tests serve, with transformers' greedy answers for them."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = 12
+
+_PREFIX = "The lighthouse keeper kept a diary for forty years, and wrote in it every night before lighting the lamp. "
+_ENDINGS = ["On the first page he", "The storm of 1911", "His daughter, who read it years later, said that", "Why"]
+
+
+@dataclass
+class Model:
+    folder: str
+    prompts: list
+    tokens: list
+    logprobs: list
+
+
+def smollm2():
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return _answered(folder, [tokenizer(_PREFIX + ending).input_ids for ending in _ENDINGS])
+
+
+def deepseek(folder, noise=0.0):
+    """Two dense layers with DeepSeek-V3's latent sizes. With `noise`, a near copy that can draft for it."""
+    yarn = {
+        "type": "yarn",
+        "factor": 4.0,
+        "original_max_position_embeddings": 128,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    }
+    config = transformers.DeepseekV3Config(
+        **_TINY,
+        num_key_value_heads=4,
+        q_lora_rank=64,
+        kv_lora_rank=512,
+        qk_rope_head_dim=64,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+        first_k_dense_replace=2,
+        rope_scaling={**yarn, "beta_fast": 32.0, "beta_slow": 1.0},
+        moe_layer_freq=1,
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
+    )
+    return _random(config, folder, noise)
+
+
+def gemma2(folder):
+    """One of its two layers has a window much shorter than the prompts. Both cap their logits."""
+    config = transformers.Gemma2Config(
+        **_TINY, num_key_value_heads=2, head_dim=64, query_pre_attn_scalar=64, sliding_window=12
+    )
+    return _random(config, folder)
+
+
+# Weights this large make attention sharp, so that the tokens depend on it.
+_TINY = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.12,
+}
+
+
+def _random(config, folder, noise=0.0):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        # Small embeddings, or a model with tied ones only repeats its input.
+        model.get_input_embeddings().weight.mul_(0.1)
+        for weight in model.parameters():
+            weight.mul_(1 + noise * torch.randn_like(weight))
+    model.save_pretrained(folder)
+    numbers = random.Random(0)
+    prefix, *endings = [[numbers.randrange(3, 512) for _ in range(length)] for length in (37, 3, 30, 11, 1)]
+    return _answered(str(folder), [prefix + ending for ending in endings])
+
+
+@torch.no_grad()
+def _answered(folder, prompts):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    tokens, logprobs = [], []
+    for prompt in prompts:
+        step, cache, best = torch.tensor([prompt]), None, []
+        for _ in range(NEW_TOKENS):
+            result = model(step, past_key_values=cache, use_cache=True)
+            best.append(result.logits[0, -1].log_softmax(-1).max(-1))
+            step, cache = best[-1].indices.view(1, 1), result.past_key_values
+        tokens.append([int(choice.indices) for choice in best])
+        logprobs.append([float(choice.values) for choice in best])
+    return Model(folder, prompts, tokens, logprobs)
