@@ -1,6 +1,7 @@
 """In place of `sgl_kernel.flash_attn`: the same names, order and defaults. See docs/api.md for the rules."""
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -66,12 +67,15 @@ def flash_attn_with_kvcache(
         cu_seqlens_k_new = None
     if rotary_cos is None:
         rotary_seqlens = None
-    lengths, uniform_length = (None, cache_seqlens) if isinstance(cache_seqlens, int) else (cache_seqlens, None)
+    lengths: Any = cache_seqlens
+    uniform_length = None
+    if type(lengths) is not Tensor and isinstance(lengths, Integral):
+        lengths, uniform_length = None, int(lengths)
     try:
         left, right = window_size
     except (TypeError, ValueError):
         raise _bad_window(window_size) from None
-    if type(max_seqlen_q) is not int or max_seqlen_k is not None:
+    if (max_seqlen_q is not None and type(max_seqlen_q) is not int) or max_seqlen_k is not None:
         max_seqlen_q, max_seqlen_k = _length_hint(max_seqlen_q), _length_hint(max_seqlen_k)
     # Positional, because this many keywords would cost more than the rest of the dispatch.
     result = dispatch(Request(

@@ -24,6 +24,10 @@ class Planner(ABC):
         It must keep none of the request's tensors.
         """
 
+    def warm(self, request: Any) -> None:
+        """Compile all that this request's signature may need, at any length and batch size."""
+        self.plan(request)
+
 
 class Provider(ABC):
     """A named set of kernels. An op or feature that it does not declare is refused on its behalf."""

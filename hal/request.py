@@ -28,6 +28,8 @@ class Op(str, Enum):
     SPARSE_PREFILL = "flash_mla_sparse_fwd"
     MERGE = "merge_state"
 
+    __hash__ = str.__hash__  # Enum's own is written in Python, and every call is hashed.
+
 
 FLASH_ATTN_OPS = frozenset({Op.KVCACHE, Op.VARLEN})
 SPARSE_OPS = frozenset({Op.SPARSE_DECODE, Op.SPARSE_PREFILL})

@@ -96,6 +96,11 @@ class Signature:
     narrow_table: bool = False  # the page table's rows may be longer than its shape says
     huge_batch: bool = False  # more sequences than a CUDA grid's y or z axis holds
     wide_offsets: bool = False  # some element lies 2**31 or more from its tensor's start
+    wide_strides: bool = False  # a single step goes that far
+    uniform_length: bool = False  # `cache_seqlens` is an int
+    plain_scale: bool = True  # at least 2**-10, for kernels that take a row's maximum before scaling
+    large_batch: bool = False  # more than 4,096 sequences
+    empty: bool = False  # q, K, V, the page table or the indices have no elements
 
     def __str__(self) -> str:
         dtypes = "/".join(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in (self.q_dtype, self.kv_dtype)))
@@ -164,4 +169,9 @@ def signature_of(request: Request | MergeRequest, batch_invariant: bool = False)
         narrow_table=table is not None and table_row_capacity(table) > table.shape[1],
         huge_batch=request.batch > 65535,
         wide_offsets=any(_reach(tensor) >= 2**31 for tensor in operands),
+        wide_strides=any(max(tensor.stride()) >= 2**31 for tensor in operands),
+        uniform_length=request.uniform_seqlen_k is not None,
+        plain_scale=request.scale >= 2**-10,
+        large_batch=request.batch > 4096,
+        empty=any(tensor is not None and tensor.numel() == 0 for tensor in (*operands, table, request.indices)),
     )

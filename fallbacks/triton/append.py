@@ -1,0 +1,87 @@
+"""Append and rotary: one launch, then plain attention over the longer cache."""
+
+from typing import Any
+
+import torch
+
+from attn_hal.fallbacks.triton.facts import argument_types, facts_of, fp8_name, padded
+from attn_hal.fallbacks.triton.kernels.append import AppendFacts, AppendPointers, AppendSizes, append_to_cache
+from attn_hal.fallbacks.triton.kernels.arguments import Tile
+from attn_hal.fallbacks.triton.plan import AttentionPlanner
+from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, pointer_type
+from attn_hal.fallbacks.triton.sizes import input_getter, row_strides, sizes_of
+from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal.provider import Kernel, Planner
+from attn_hal.hal.request import Request
+from attn_hal.hal.signature import Feature, Signature, signature_of
+
+_APPEND_FIELDS = ("k_new", "v_new", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens")
+
+
+def append_program(request: Request, signature: Signature, target: Target) -> Program:
+    assert request.v_new is not None
+    cos, dim_padded = request.rotary_cos, padded(signature.dim)
+    new, table = pointer_type(request.v_new.dtype), pointer_type(torch.float32 if cos is None else cos.dtype)
+    pointers = AppendPointers(new, new, "*i32", table, table, "*i32", pointer_type(request.out_dtype), "*i32")
+    sizes = AppendSizes(("i64",) * 3, ("i64",) * 3, "i64", "i64", "i32", "i32", "i32")
+    append_facts = AppendFacts(
+        packed=request.cu_seqlens_k_new is not None,
+        new_fp8=fp8_name(request.v_new.dtype),
+        rotary_pairs=0 if cos is None else cos.shape[1],
+        interleaved=bool(request.rotary_interleaved),
+        has_rotary_seqlens=request.rotary_seqlens is not None,
+        queries_advance=request.window != (-1, -1) or request.attention_chunk > 0,
+        head_block=max(1, 1024 // max(dim_padded, padded(signature.dim_v))),
+        dim_padded=dim_padded,
+    )
+    facts = facts_of(signature, target, Tile(1, 1, 4, 1))
+    return Program(append_to_cache, (*argument_types(signature), facts, pointers, sizes, append_facts))
+
+
+def _after_append(request: Request) -> Request:
+    """The plain call that follows, with room for the new lengths and the turned queries."""
+    query = request.query
+    changes: dict[str, Any] = dict.fromkeys((*_APPEND_FIELDS, "uniform_seqlen_k"))
+    changes["seqused_k"] = torch.empty(request.batch, dtype=torch.int32, device=query.device)
+    if request.rotary_cos is not None:
+        changes["q"] = torch.empty(query.shape, dtype=request.out_dtype, device=query.device)
+        if request.qv is not None:
+            changes["qv"] = request.qv.to(request.out_dtype)
+    return request._replace(**changes)
+
+
+class AppendPlanner(Planner):
+    def __init__(self, signature: Signature, target: Target) -> None:
+        self.signature, self.target = signature, target
+
+    def _attention(self, plain: Request) -> AttentionPlanner:
+        return AttentionPlanner(signature_of(plain, Feature.BATCH_INVARIANT in self.signature.features), self.target)
+
+    def warm(self, request: Request) -> None:
+        plain = _after_append(request)
+        self._attention(plain).warm(plain)
+        load_program(append_program(request, self.signature, self.target), self.target)
+
+    def plan(self, request: Request) -> Kernel:
+        # Attention compiles first, so that nothing is written if it cannot.
+        plain = _after_append(request)
+        attend = self._attention(plain).plan(plain)
+        launch = load_program(append_program(request, self.signature, self.target), self.target).launch
+        assert request.v_new is not None
+        batch, sizes, inputs = request.batch, sizes_of(request), input_getter(request.op)
+        cos, sin, new_tokens = request.rotary_cos, request.rotary_sin, request.v_new.shape[-3]
+        packed = request.cu_seqlens_k_new is not None or request.cu_seqlens_q is not None
+        tokens = max(new_tokens, sizes.q_tokens if cos is not None else 0, 1)
+        programs = min(tokens, max(1, (8 if packed else 32) * self.target.cores // max(batch, 1)))
+        tables = (0, 0, 0) if cos is None or sin is None else (cos.stride(0), sin.stride(0), cos.shape[0])
+        new_sizes = AppendSizes(row_strides(request.k_new), row_strides(request.v_new), *tables, new_tokens, programs)
+
+        def append(request: Request, stream: int) -> tuple[Any, ...]:
+            plain = _after_append(request)
+            cached = (*inputs(request), None, None, None, None)
+            new = (*(getattr(request, field) for field in _APPEND_FIELDS), plain.q, plain.seqused_k)
+            pointers, new_pointers = (tuple(0 if t is None else t.data_ptr() for t in each) for each in (cached, new))
+            launch(batch * programs, stream, pointers, sizes, None, new_pointers, new_sizes, None)
+            return attend(plain)
+
+        return on_stream(self.target, append)

@@ -1,0 +1,97 @@
+"""What an attention kernel is compiled for, from a signature: its constants and its argument types."""
+
+from typing import Any
+
+import torch
+
+from attn_hal.fallbacks.triton.kernels.arguments import Facts, Pointers, Schedule, Sizes, Tile
+from attn_hal.fallbacks.triton.program import Program, pointer_type
+from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal.request import FLASH_MLA_OPS, FP8_DTYPES, SPARSE_OPS, Op
+from attn_hal.hal.signature import Feature, Signature
+
+
+def padded(size: int, least: int = 16) -> int:
+    """The next power of two; a matrix product needs at least 16."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def fp8_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.float8_") if dtype in FP8_DTYPES else ""
+
+
+def score_spans(signature: Signature) -> tuple[int, int, int]:
+    """The width of q·k apart from V's columns, and the one or two powers of two that cover it."""
+    dim = signature.dim - signature.dim_v * (signature.op in FLASH_MLA_OPS)
+    if dim == 0:
+        return 0, 0, 0
+    head = padded(dim) // 2
+    if head < 16 or padded(dim - head) == head:
+        return dim, padded(dim), 0
+    return dim, head, padded(dim - head)
+
+
+def facts_of(signature: Signature, target: Target, tile: Tile) -> Facts:
+    uses, mla = signature.features.__contains__, signature.op in FLASH_MLA_OPS
+    sparse = signature.op in SPARSE_OPS
+    dim, dim_head, dim_tail = score_spans(signature)
+    return Facts(
+        tile=tile,
+        heads=signature.heads,
+        kv_heads=signature.kv_heads,
+        group=signature.heads // signature.kv_heads,
+        dim=dim,
+        score_offset=signature.dim_v * mla,
+        dim_head=dim_head,
+        dim_tail=dim_tail,
+        dim_v=signature.dim_v,
+        dim_v_padded=padded(signature.dim_v),
+        page_size=signature.page_size or int(sparse),
+        q_fp8=fp8_name(signature.q_dtype),
+        kv_fp8=fp8_name(signature.kv_dtype) if uses(Feature.FP8_KV) else "",
+        converts_e4m3fn=target.converts_e4m3fn,
+        packed_tokens=uses(Feature.PACKED_FP8_KV),
+        has_qv=mla or uses(Feature.QV),
+        sparse=sparse,
+        packed_q=uses(Feature.PACKED_Q),
+        packed_k=uses(Feature.PACKED_KV),
+        has_seqused_q=uses(Feature.SEQUSED_Q),
+        has_seqused_k=(uses(Feature.SEQUSED_K) and not signature.uniform_length) or uses(Feature.TOPK_LENGTH),
+        has_batch_idx=uses(Feature.BATCH_IDX),
+        has_leftpad=uses(Feature.LEFTPAD),
+        has_q_descale=uses(Feature.Q_DESCALE),
+        has_k_descale=uses(Feature.K_DESCALE),
+        has_v_descale=uses(Feature.K_DESCALE if mla else Feature.V_DESCALE),
+        has_sinks=uses(Feature.SINKS),
+        has_softcap=uses(Feature.SOFTCAP),
+        has_left_edge=uses(Feature.WINDOW) or uses(Feature.CHUNK),
+        chunked=uses(Feature.CHUNK),
+        has_max_logits=signature.op is Op.SPARSE_PREFILL,
+        mla_conventions=mla,
+        log2_lse=uses(Feature.LOG2),
+        batch_invariant=uses(Feature.BATCH_INVARIANT),
+        dependent_launch=target.dependent_launch,
+    )
+
+
+def argument_types(signature: Signature) -> tuple[Pointers, Sizes]:
+    def strides(dtype: torch.dtype) -> tuple[str, ...]:
+        multiple = f":{16 // dtype.itemsize}" * signature.aligned
+        return (("i64" if signature.wide_strides else "i32") + multiple,) * 3
+
+    q, kv = pointer_type(signature.q_dtype, signature.aligned), pointer_type(signature.kv_dtype, signature.aligned)
+    sinks = pointer_type(signature.sinks_dtype or torch.float32)
+    out = pointer_type(torch.bfloat16 if signature.q_dtype in FP8_DTYPES else signature.q_dtype, aligned=True)
+    pointers = dict.fromkeys(Pointers._fields, "*i32")
+    pointers |= dict.fromkeys(("q_descale", "k_descale", "v_descale", "lse", "max_logits"), "*fp32")
+    pointers |= {"q": q, "qv": q, "k": kv, "v": kv, "sinks": sinks, "out": out, "scratch": "*fp32:16"}
+    sizes: dict[str, Any] = dict.fromkeys(Sizes._fields, "i32")
+    sizes |= zip(Sizes._fields, strides(signature.q_dtype) * 2 + strides(signature.kv_dtype) * 2, strict=False)
+    sizes |= {"table_batch": "i64", "scale": "fp32", "softcap": "fp32", "descale_strides": ("i32",) * 6}
+    sizes["schedule"] = Schedule(*["i32"] * len(Schedule._fields))
+    return Pointers(**pointers), Sizes(**sizes)
+
+
+def attention_program(function: Any, signature: Signature, target: Target, tile: Tile) -> Program:
+    arguments = *argument_types(signature), facts_of(signature, target, tile)
+    return Program(function, arguments, tile.warps, tile.stages, tile.registers, target.dependent_launch)

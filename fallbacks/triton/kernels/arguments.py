@@ -1,0 +1,157 @@
+"""The three arguments of every attention kernel: pointers `P`, run-time sizes `S` and compile-time facts `C`."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import triton.language as tl
+
+# Anything that device code passes at run time. Triton evaluates annotations, and accepts only its own names.
+if TYPE_CHECKING:
+    Value = Any
+else:
+    Value = tl.tensor
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+INF = tl.constexpr(float("inf"))
+# Lengths that the work plan reads at a time.
+PLAN_WIDTH = tl.constexpr(256)
+
+
+class Pointers(NamedTuple):
+    """Absent ones are null. FP8 tensors are bytes. For FlashMLA's calls, qv is q again and v is k again."""
+
+    q: Value
+    qv: Value
+    k: Value
+    v: Value
+    table: Value  # the page table, or the sparse indices
+    seqused_k: Value  # or topk_length
+    cu_seqlens_q: Value
+    cu_seqlens_k: Value
+    seqused_q: Value
+    cache_batch_idx: Value
+    cache_leftpad: Value
+    q_descale: Value
+    k_descale: Value
+    v_descale: Value
+    sinks: Value
+    out: Value
+    lse: Value
+    max_logits: Value
+    scratch: Value  # float32: partial results of split sequences
+
+
+class Sizes(NamedTuple):
+    """Strides count elements. The outer stride of a cache steps over pages, or over a dense cache's rows."""
+
+    q_batch: Value
+    q_token: Value
+    q_head: Value
+    qv_batch: Value
+    qv_token: Value
+    qv_head: Value
+    k_outer: Value
+    k_token: Value
+    k_head: Value
+    v_outer: Value
+    v_token: Value
+    v_head: Value
+    table_batch: Value
+    table_token: Value
+    lse_batch: Value
+    lse_token: Value
+    lse_head: Value
+    descale_strides: Value  # (batch, head) for each of q, k and v
+    sequences: Value  # in sparse attention, each query token is one
+    q_tokens: Value  # per batch entry, or in all when packed
+    k_tokens: Value  # the length where no tensor gives one
+    k_capacity: Value  # the most keys that a row of the cache or table holds
+    last_k_capacity: Value  # the same for its last row, which the end of the storage may cut
+    cache_rows: Value
+    pages: Value
+    window_left: Value  # UNBOUNDED where there is none
+    window_right: Value
+    chunk: Value
+    scale: Value
+    softcap: Value
+    schedule: Value
+
+
+class Schedule(NamedTuple):
+    """How the work is shared out. A row is one query token of one head; a KV head's rows are packed token by token."""
+
+    short_rows: Value  # sequences of at most this many rows go to the split kernel, the others to the tiled kernel
+    slot_rows: Value  # rows that a scratch slot holds; a sequence with more is not split
+    row_tiles: Value  # programs that share a KV head's rows
+    parts: Value  # equal shares of the keys; 0 gives each sequence to one part, whole
+    min_share: Value  # key blocks; in batch-invariant mode, the least in a split
+    overhead: Value  # what starting a sequence costs, in key blocks
+    max_splits: Value  # batch-invariant mode only
+    first_sequence: Value  # the range of the batch that this launch takes
+    end_sequence: Value
+    slots: Value
+    combiners: Value  # programs of the combine kernel for each sequence
+    l2_keys: Value  # keys of one head that stay in the L2 cache together
+
+
+UNBOUNDED = 2**30
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Launch settings."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    prefetch_pages: bool = True
+    registers: int | None = None
+    resident: int = 4  # the most programs worth running on one core
+    columns: int = 0  # the combine kernel only
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a kernel is compiled for. Nothing here depends on a length or the batch size, but for the tile."""
+
+    tile: Tile
+    heads: int
+    kv_heads: int
+    group: int
+    dim: int  # of q·k, which comes after `score_offset` columns of V; 0 where the score is qv·v alone
+    score_offset: int
+    dim_head: int  # q·k runs over two power-of-two spans, so that 192 or 96 wastes nothing
+    dim_tail: int
+    dim_v: int
+    dim_v_padded: int
+    page_size: int  # 0 where the keys are not in pages
+    q_fp8: str  # the FP8 type, or ""
+    kv_fp8: str
+    converts_e4m3fn: bool
+    packed_tokens: bool  # the 656-byte cache
+    has_qv: bool
+    sparse: bool
+    packed_q: bool
+    packed_k: bool
+    has_seqused_q: bool
+    has_seqused_k: bool
+    has_batch_idx: bool
+    has_leftpad: bool
+    has_q_descale: bool
+    has_k_descale: bool
+    has_v_descale: bool
+    has_sinks: bool
+    has_softcap: bool
+    has_left_edge: bool  # a window or a chunk hides early keys
+    chunked: bool
+    has_max_logits: bool
+    mla_conventions: bool
+    log2_lse: bool
+    batch_invariant: bool
+    dependent_launch: bool
+
+    @property
+    def tile_in_one_page(self) -> bool:
+        return self.page_size > 0 and self.page_size % self.tile.keys == 0 and not (self.has_leftpad or self.sparse)

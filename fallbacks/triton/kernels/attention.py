@@ -1,0 +1,286 @@
+"""The portable attention kernels. A tile's rows are one KV head's whole query group, so each key is read once."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attn_hal.fallbacks.triton.kernels.arguments import INF, PLAN_WIDTH, Value
+from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.kernels.fp8 import fp8_to_half, half_range_scale, to_float
+from attn_hal.fallbacks.triton.kernels.results import (
+    clear_tokens_outside_sequences,
+    finish_rows,
+    finite_peak,
+    out_rows,
+    partial_sums,
+    record_segment,
+    store_partial_stats,
+)
+from attn_hal.fallbacks.triton.kernels.schedule import (
+    has_work,
+    locate_tile,
+    next_segment,
+    split_program,
+    start_of_part,
+    tile_keys,
+)
+from attn_hal.fallbacks.triton.kernels.sequence import (
+    block_origin,
+    cap_scores,
+    clamp,
+    is_slot,
+    load_pages,
+    load_scales,
+    load_sequence,
+    locate_keys,
+    query_offsets,
+    visible_keys,
+)
+from attn_hal.hal import request
+
+PACKED_ROPE_OFFSET = tl.constexpr(request.PACKED_ROPE_OFFSET)
+PACKED_SCALE_GROUP = tl.constexpr(request.PACKED_SCALE_GROUP)
+
+
+class Queries(NamedTuple):
+    """A tile of rows, ready to multiply."""
+
+    kv_head: Value
+    head: Value  # the two spans of q
+    tail: Value
+    qv: Value
+    k_scale: Value
+    v_scale: Value
+    low: Value  # each row's visible keys
+    high: Value
+
+
+@triton.jit
+def _load_columns(rows: Value, wanted: Value, START: tl.constexpr, WIDTH: tl.constexpr, END: tl.constexpr) -> Value:
+    """Columns [START, START + WIDTH) of each row; 0 from END on, and in rows that are not wanted."""
+    if WIDTH == 0:
+        block = 0
+    else:
+        columns = START + tl.arange(0, WIDTH)[None, :]
+        pointers = rows[:, None] + columns
+        if START + WIDTH > END:
+            mask = columns < END if wanted is None else wanted[:, None] & (columns < END)
+            block = tl.load(pointers, mask=mask, other=0)
+        elif wanted is None:
+            block = tl.load(pointers)
+        else:
+            block = tl.load(pointers, mask=wanted[:, None], other=0)
+    return block
+
+
+@triton.jit
+def _load_spans(C: tl.constexpr, rows: Value, wanted: Value) -> Value:
+    rows += C.score_offset
+    return _load_columns(rows, wanted, 0, C.dim_head, C.dim), _load_columns(rows, wanted, C.dim_head, C.dim_tail, C.dim)
+
+
+@triton.jit
+def _largest(block: Value, so_far: Value) -> Value:
+    if len(block.shape) == 2:
+        so_far = tl.maximum(so_far, tl.max(tl.abs(block.to(tl.float32)), 1))
+    return so_far
+
+
+@triton.jit
+def _as_half(C: tl.constexpr, block: Value, factor: Value) -> Value:
+    if len(block.shape) == 2:
+        block = (to_float(block, C.q_fp8, C) * factor).to(tl.float16)
+    return block
+
+
+@triton.jit
+def _load_queries(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value, rows: Value) -> Value:
+    wanted = rows < seq.q_len * C.group
+    head, tail = _load_spans(C, P.q + query_offsets(C, seq, kv_head, rows, (S.q_batch, S.q_token, S.q_head)), wanted)
+    qv_rows = P.qv + query_offsets(C, seq, kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
+    qv = _load_columns(qv_rows, wanted, 0, C.dim_v_padded if C.has_qv else 0, C.dim_v)
+    k_scale, v_scale, _ = load_scales(P, S, C, seq, kv_head)
+    if C.packed_tokens:
+        if C.q_fp8 != "":
+            head, qv = to_float(head, C.q_fp8, C).to(tl.bfloat16), to_float(qv, C.q_fp8, C).to(tl.bfloat16)
+    elif C.kv_fp8 != "":
+        # FP8 widens to float16 far faster than to bfloat16, so q goes to meet it.
+        factor = 1.0
+        if P.q.dtype.element_ty == tl.bfloat16:
+            largest = _largest(head, _largest(tail, _largest(qv, tl.zeros([C.tile.rows], tl.float32))))
+            factor, inverse = half_range_scale(largest[:, None])
+            k_scale, v_scale = k_scale * inverse, v_scale * inverse
+        head, tail, qv = _as_half(C, head, factor), _as_half(C, tail, factor), _as_half(C, qv, factor)
+    low, high = visible_keys(S, C, seq, rows // C.group)
+    return Queries(kv_head, head, tail, qv, k_scale, v_scale, low, high)
+
+
+@triton.jit
+def _widen(C: tl.constexpr, block: Value) -> Value:
+    if C.kv_fp8 != "":
+        if len(block.shape) == 2:
+            block = fp8_to_half(block, C.kv_fp8, C)
+    return block
+
+
+@triton.jit
+def _load_packed_tokens(C: tl.constexpr, tokens: Value, wanted: Value, DTYPE: tl.constexpr) -> Value:
+    """The rotary part and the latent of 656-byte tokens."""
+    GROUPS: tl.constexpr = C.dim_v // PACKED_SCALE_GROUP
+    scales = _load_columns((tokens + C.dim_v).to(tl.pointer_type(tl.float32)), wanted, 0, GROUPS, GROUPS)
+    rope = _load_columns((tokens + PACKED_ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)), wanted, 0, C.dim, C.dim)
+    latent = to_float(_load_columns(tokens, wanted, 0, C.dim_v, C.dim_v), "e4m3fn", C)
+    latent = tl.reshape(latent, [C.tile.keys, GROUPS, PACKED_SCALE_GROUP]) * scales[:, :, None]
+    return rope.to(tl.float32).to(DTYPE), tl.reshape(latent, [C.tile.keys, C.dim_v]).to(DTYPE)
+
+
+@triton.jit
+def _look_up(P: Value, S: Value, C: tl.constexpr, seq: Value, start: Value, high: Value) -> Value:
+    if C.page_size == 0:
+        entries = 0
+    elif C.tile_in_one_page:
+        entries = load_pages(P, S, C, seq, start, start < high)
+    else:
+        keys = start + tl.arange(0, C.tile.keys)
+        entries = load_pages(P, S, C, seq, keys, keys < high)
+    return entries
+
+
+@triton.jit
+def _attend_blocks(
+    P: Value,
+    S: Value,
+    C: tl.constexpr,
+    seq: Value,
+    queries: Value,
+    softmax: Value,
+    begin: Value,
+    end: Value,
+    low: Value,
+    high: Value,
+    MASKED: tl.constexpr,
+) -> Value:
+    """Fold in the key blocks from `begin` to `end`. Keys outside [low, high) are never read: they may hold NaN."""
+    weighted, peak, total = softmax
+    k_base, v_base = P.k + queries.kv_head.to(tl.int64) * S.k_head, P.v + queries.kv_head.to(tl.int64) * S.v_head
+    upcoming = _look_up(P, S, C, seq, begin, high)
+    for start in range(begin, end, C.tile.keys):
+        if C.tile.prefetch_pages:
+            entries, upcoming = upcoming, _look_up(P, S, C, seq, start + C.tile.keys, high)
+        else:
+            entries = _look_up(P, S, C, seq, start, high)
+        keys = start + tl.arange(0, C.tile.keys)
+        if C.sparse:
+            wanted = is_slot(S, C, entries)
+        elif not MASKED:
+            wanted = None
+        elif C.has_left_edge and C.tile_in_one_page:
+            wanted = (keys >= low) & (keys < high)
+        else:
+            wanted = keys < high
+        outer, token = locate_keys(S, C, seq, keys, entries)
+        k_rows = k_base + outer * S.k_outer + token * S.k_token
+        if C.packed_tokens:
+            k_head, v = _load_packed_tokens(C, k_rows, wanted, queries.qv.dtype)
+        else:
+            k_head, k_tail = _load_spans(C, k_rows, wanted)
+            k_head, k_tail = _widen(C, k_head), _widen(C, k_tail)
+            v_rows = k_rows if C.mla_conventions else v_base + outer * S.v_outer + token * S.v_token
+            v = _widen(C, _load_columns(v_rows, wanted, 0, C.dim_v_padded, C.dim_v))
+
+        scores = tl.zeros([C.tile.rows, C.tile.keys], tl.float32)
+        if C.dim_head > 0:
+            scores = tl.dot(queries.head, tl.trans(k_head), scores)
+        if C.dim_tail > 0:
+            scores = tl.dot(queries.tail, tl.trans(k_tail), scores)
+        if not C.has_qv:
+            scores *= queries.k_scale
+        elif C.mla_conventions or not (C.has_k_descale or C.has_v_descale):
+            scores = tl.dot(queries.qv, tl.trans(v), scores) * queries.k_scale
+        else:
+            scores = scores * queries.k_scale + tl.dot(queries.qv, tl.trans(v)) * queries.v_scale
+        if C.has_softcap:
+            scores = cap_scores(S, scores)
+        if C.sparse:
+            scores = tl.where(wanted[None, :], scores, -INF)
+        elif MASKED:
+            visible = keys[None, :] < queries.high[:, None]
+            if C.has_left_edge:
+                visible &= keys[None, :] >= queries.low[:, None]
+            scores = tl.where(visible, scores, -INF)
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        base = finite_peak(new_peak)
+        weights, decay = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None])
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+    return weighted, peak, total
+
+
+@triton.jit
+def _empty_softmax(C: tl.constexpr) -> Value:
+    zeros = tl.zeros([C.tile.rows], tl.float32)
+    return tl.zeros([C.tile.rows, C.dim_v_padded], tl.float32), zeros - INF, zeros
+
+
+@triton.jit
+def _store_rows(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value, rows: Value, softmax: Value) -> None:
+    weighted, peak, total = softmax
+    wanted, columns = rows < seq.q_len * C.group, tl.arange(0, C.dim_v_padded)[None, :]
+    _, _, v_descale = load_scales(P, S, C, seq, kv_head)
+    factor = finish_rows(P, S, C, seq, kv_head, rows, wanted, peak, total) * v_descale
+    pointers = out_rows(P, S, C, seq, kv_head, rows)[:, None] + columns
+    tl.store(pointers, weighted * factor[:, None], mask=wanted[:, None] & (columns < C.dim_v))
+
+
+@triton.jit
+def split_attention(P: Value, S: Value, C: tl.constexpr) -> None:
+    """Few rows against many keys: decode, verify and short extends."""
+    part, kv_head, own_row = split_program(S, C)
+    wait_for_previous_kernel(C)
+    cursor = start_of_part(P, S, C, part, tl.arange(0, PLAN_WIDTH))
+    while has_work(S, cursor):
+        index = cursor.index
+        seq, segment, cursor = next_segment(P, S, C, part, cursor)
+        record_segment(P, S, C, index, segment, (kv_head == 0) & (own_row == 0))
+        first_row = own_row
+        while first_row < segment.rows:
+            rows = first_row + tl.arange(0, C.tile.rows)
+            queries = _load_queries(P, S, C, seq, kv_head, rows)
+            begin, high = segment.origin, segment.high
+            softmax = _attend_blocks(P, S, C, seq, queries, _empty_softmax(C), begin, high, segment.low, high, True)
+            if segment.slot < 0:
+                _store_rows(P, S, C, seq, kv_head, rows, softmax)
+            else:
+                wanted = rows < segment.rows
+                sums = partial_sums(P, S, C, segment.slot, kv_head, rows)[:, None] + tl.arange(0, C.dim_v_padded)
+                tl.store(sums, softmax[0], mask=wanted[:, None])
+                store_partial_stats(P, S, C, segment.slot, kv_head, rows, wanted, softmax[1], softmax[2])
+            first_row += S.schedule.row_tiles * C.tile.rows
+    clear_tokens_outside_sequences(P, S, C, tl.arange(0, PLAN_WIDTH))
+
+
+@triton.jit
+def tiled_attention(P: Value, S: Value, C: tl.constexpr) -> None:
+    """Many rows: prefill and extend. Only the blocks at the edges of what a tile sees are masked."""
+    KEYS: tl.constexpr = C.tile.keys
+    wait_for_previous_kernel(C)
+    index, kv_head, first_row = locate_tile(P, S, C, tl.program_id(0))
+    if first_row >= 0:
+        seq = load_sequence(P, S, C, index)
+        rows = first_row + tl.arange(0, C.tile.rows)
+        queries = _load_queries(P, S, C, seq, kv_head, rows)
+        low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
+        start, softmax = block_origin(C, low), _empty_softmax(C)
+        if C.has_left_edge:
+            edge = start + (clamp(high, start, shared_low) - start + KEYS - 1) // KEYS * KEYS
+            softmax = _attend_blocks(P, S, C, seq, queries, softmax, start, edge, low, high, True)
+            start = edge
+        if not C.sparse:
+            edge = start + tl.maximum(shared_high - start, 0) // KEYS * KEYS
+            softmax = _attend_blocks(P, S, C, seq, queries, softmax, start, edge, low, high, False)
+            start = edge
+        softmax = _attend_blocks(P, S, C, seq, queries, softmax, start, high, low, high, True)
+        _store_rows(P, S, C, seq, kv_head, rows, softmax)
+    clear_tokens_outside_sequences(P, S, C, tl.arange(0, PLAN_WIDTH))

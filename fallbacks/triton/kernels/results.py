@@ -1,0 +1,124 @@
+"""Writes results: final ones to `out` and the LSE, partial ones to the scratch memory.
+
+A running softmax is (weighted, peak, total): the sum of 2**(score - peak) * V, the largest base-2 score, and the sum
+of the weights. The scratch memory holds every slot's weighted sums, then their peaks and totals, then for each sequence
+the ordinals of its first and last split.
+"""
+
+import triton
+import triton.language as tl
+
+from attn_hal.fallbacks.triton.kernels.arguments import INF, LN2, LOG2E, Value
+from attn_hal.fallbacks.triton.kernels.sequence import clamp, query_offsets
+
+
+@triton.jit
+def finite_peak(peak: Value) -> Value:
+    """What to subtract from scores: a row that has seen no key must not compute -inf + inf."""
+    return tl.where(peak == -INF, 0.0, peak)
+
+
+@triton.jit
+def _wants_lse(P: Value) -> Value:
+    return P.lse.to(tl.int64) != 0
+
+
+@triton.jit
+def finish_rows(
+    P: Value,
+    S: Value,
+    C: tl.constexpr,
+    seq: Value,
+    kv_head: Value,
+    rows: Value,
+    wanted: Value,
+    peak: Value,
+    total: Value,
+) -> Value:
+    """Store the wanted rows' LSE, and return the factor that turns their weighted sums into outputs."""
+    empty = total == 0
+    lse = tl.where(empty, -INF, peak + tl.log2(total))
+    if C.has_sinks:
+        sink = tl.load(P.sinks + kv_head * C.group + rows % C.group).to(tl.float32) * LOG2E
+        total += tl.exp2(sink - finite_peak(peak))
+        if not C.mla_conventions:
+            larger = tl.maximum(lse, sink)
+            lse = tl.where(tl.abs(larger) == INF, larger, larger + tl.log2(1.0 + tl.exp2(-tl.abs(lse - sink))))
+    if _wants_lse(P):
+        UNIT: tl.constexpr = 1.0 if C.log2_lse else LN2
+        if C.mla_conventions:
+            lse = tl.where(empty, INF, lse)
+        offsets = query_offsets(C, seq, kv_head, rows, (S.lse_batch, S.lse_token, S.lse_head))
+        tl.store(P.lse + offsets, lse * UNIT, mask=wanted)
+        if C.has_max_logits:
+            tl.store(P.max_logits + offsets, peak * UNIT, mask=wanted)
+    return tl.where(empty, 0.0, 1.0 / total)
+
+
+@triton.jit
+def out_rows(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value, rows: Value) -> Value:
+    tokens = 0 if C.packed_q else S.q_tokens
+    return P.out + query_offsets(C, seq, kv_head, rows, (tokens * C.heads, C.heads, 1)) * C.dim_v
+
+
+@triton.jit
+def _scratch_rows(S: Value, C: tl.constexpr, slot: Value, kv_head: Value, rows: Value) -> Value:
+    return (slot * C.kv_heads + kv_head) * S.schedule.slot_rows + rows
+
+
+@triton.jit
+def partial_sums(P: Value, S: Value, C: tl.constexpr, slot: Value, kv_head: Value, rows: Value) -> Value:
+    return P.scratch + _scratch_rows(S, C, slot, kv_head, rows).to(tl.int64) * C.dim_v_padded
+
+
+@triton.jit
+def partial_stats(P: Value, S: Value, C: tl.constexpr, slot: Value, kv_head: Value, rows: Value) -> Value:
+    """The peak is here, and the total just after it."""
+    return partial_sums(P, S, C, S.schedule.slots, 0, 0) + 2 * _scratch_rows(S, C, slot, kv_head, rows)
+
+
+@triton.jit
+def split_record(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
+    """The first ordinal is here, and the last just after it."""
+    records = partial_stats(P, S, C, S.schedule.slots, 0, 0).to(tl.pointer_type(tl.int32), bitcast=True)
+    return records + 2 * (index - S.schedule.first_sequence)
+
+
+@triton.jit
+def record_segment(P: Value, S: Value, C: tl.constexpr, index: Value, segment: Value, is_recorder: Value) -> None:
+    record = split_record(P, S, C, index)
+    recording = is_recorder & (S.schedule.parts > 0) & (segment.rows > 0)
+    tl.store(record, segment.ordinal, mask=recording & segment.is_first)
+    tl.store(record + 1, segment.ordinal, mask=recording & segment.is_last)
+
+
+@triton.jit
+def store_partial_stats(
+    P: Value,
+    S: Value,
+    C: tl.constexpr,
+    slot: Value,
+    kv_head: Value,
+    rows: Value,
+    wanted: Value,
+    peak: Value,
+    total: Value,
+) -> None:
+    stats = partial_stats(P, S, C, slot, kv_head, rows)
+    tl.store(stats, peak, mask=wanted)
+    tl.store(stats + 1, total, mask=wanted)
+
+
+@triton.jit
+def clear_tokens_outside_sequences(P: Value, S: Value, C: tl.constexpr, lanes: Value) -> None:
+    """Packed tokens before the first offset or after the last are empty rows. `lanes` is arange(n)."""
+    if C.packed_q:
+        before = clamp(tl.load(P.cu_seqlens_q), 0, S.q_tokens)
+        after = clamp(tl.load(P.cu_seqlens_q + S.sequences), before, S.q_tokens)
+        for n in range(tl.program_id(0), before + S.q_tokens - after, tl.num_programs(0)):
+            token = tl.where(n < before, n, n - before + after).to(tl.int64)
+            for base in range(0, C.heads * C.dim_v, lanes.shape[0]):
+                at = base + lanes
+                tl.store(P.out + token * (C.heads * C.dim_v) + at, 0.0, mask=at < C.heads * C.dim_v)
+                if _wants_lse(P):
+                    tl.store(P.lse + token * S.lse_token + at.to(tl.int64) * S.lse_head, -INF, mask=at < C.heads)

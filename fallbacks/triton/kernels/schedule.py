@@ -1,0 +1,190 @@
+"""Shares out the work on the device, from the real lengths, over a grid that does not depend on them.
+
+The split kernel lays the key blocks of all its sequences end to end and cuts that line into equal parts, so a skewed
+batch is as balanced as an even one. A sequence that a cut crosses leaves partial results for the combine kernel.
+The tiled kernel gives one tile of rows, with all its keys, to each program.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attn_hal.fallbacks.triton.kernels.arguments import PLAN_WIDTH, Value
+from attn_hal.fallbacks.triton.kernels.sequence import block_origin, clamp, load_sequence, visible_keys
+
+
+class Cursor(NamedTuple):
+    """A part's place on the line of work."""
+
+    index: Value  # of the sequence
+    start: Value  # of that sequence on the line
+    position: Value
+    end: Value  # of the part
+
+
+class Segment(NamedTuple):
+    """A run of one sequence's keys."""
+
+    rows: Value  # 0 where there is nothing to do
+    origin: Value  # of the first key block
+    low: Value
+    high: Value
+    slot: Value  # in the scratch memory; -1 for a whole sequence
+    is_first: Value
+    is_last: Value
+    ordinal: Value  # rises by one from each segment of a sequence to the next
+
+
+@triton.jit
+def _cumulative(a: Value, b: Value) -> Value:
+    return a + b
+
+
+@triton.jit
+def _total(x: Value) -> Value:
+    return tl.reduce(x, 0, _cumulative)
+
+
+@triton.jit
+def _extent(S: Value, C: tl.constexpr, seq: Value) -> Value:
+    """A sequence's keys [low, high), the start of its first block, and its length on the line."""
+    low, _ = visible_keys(S, C, seq, seq.q_len * 0)
+    _, high = visible_keys(S, C, seq, seq.q_len - 1)
+    origin, rows = block_origin(C, low), seq.q_len * C.group
+    blocks = tl.maximum((high - origin + C.tile.keys - 1) // C.tile.keys, 1)
+    return origin, low, high, tl.where((rows > 0) & (rows <= S.schedule.short_rows), blocks + S.schedule.overhead, 0)
+
+
+@triton.jit
+def _costs(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
+    end = S.schedule.end_sequence
+    _, _, _, cost = _extent(S, C, load_sequence(P, S, C, tl.minimum(indices, end - 1)))
+    return tl.where(indices < end, cost, 0)
+
+
+@triton.jit
+def start_of_part(P: Value, S: Value, C: tl.constexpr, part: Value, lanes: Value) -> Value:
+    """`lanes` is arange(PLAN_WIDTH)."""
+    plan = S.schedule
+    index, start, position, end = plan.first_sequence + part, part * 0, part * 0, part * 0 + 1
+    if plan.parts > 0:
+        first_costs = _costs(P, S, C, plan.first_sequence + lanes)
+        total = _total(first_costs)
+        for base in range(plan.first_sequence + PLAN_WIDTH, plan.end_sequence, PLAN_WIDTH):
+            total += _total(_costs(P, S, C, base + lanes))
+        parts = clamp(total // plan.min_share, 1, plan.parts)
+        share, rest = total // parts, total % parts
+        position = part * share + part * rest // parts
+        end = tl.where(part < parts, (part + 1) * share + (part + 1) * rest // parts, 0)
+        index, costs = plan.first_sequence, first_costs
+        searching = position < end
+        while searching:
+            behind = start + tl.associative_scan(costs, 0, _cumulative) <= position
+            # One reduction gives both how many sequences lie wholly behind, and their cost.
+            both = _total(tl.where(behind, (costs.to(tl.int64) << 32) + 1, 0))
+            passed = both.to(tl.int32)
+            index, start = index + passed, start + (both >> 32).to(tl.int32)
+            searching = (passed == PLAN_WIDTH) & (index < plan.end_sequence)
+            if searching:
+                costs = _costs(P, S, C, index + lanes)
+    return Cursor(index, start, position, end)
+
+
+@triton.jit
+def has_work(S: Value, cursor: Value) -> Value:
+    return (cursor.position < cursor.end) & (cursor.index < S.schedule.end_sequence)
+
+
+@triton.jit
+def next_segment(P: Value, S: Value, C: tl.constexpr, part: Value, cursor: Value) -> Value:
+    """The sequence and segment at the cursor, and the cursor after them."""
+    plan = S.schedule
+    seq = load_sequence(P, S, C, cursor.index)
+    origin, low, high, cost = _extent(S, C, seq)
+    rows = seq.q_len * C.group
+    first, room = cursor.position - cursor.start, cursor.end - cursor.start
+    splittable = (plan.parts > 0) & (rows <= plan.slot_rows)
+    if C.batch_invariant:
+        # The cuts depend on this sequence alone. A split belongs to the part in which it starts.
+        grain = tl.maximum(tl.where(splittable, (cost + plan.max_splits - 1) // plan.max_splits, cost), plan.min_share)
+        ordinal = (first + grain - 1) // grain
+        first = ordinal * grain
+        last = tl.minimum(first + grain, cost)
+        active = (first < cost) & (first < room)
+        slot = (cursor.index - plan.first_sequence) * plan.max_splits + ordinal
+    else:
+        last = tl.where(splittable, tl.minimum(room, cost), cost)
+        active = (cost > 0) & (splittable | (first == 0))
+        ordinal = part
+        slot = tl.where(first == 0, plan.parts + part, part)
+    is_first, is_last = first == 0, last == cost
+    high = tl.minimum(high, origin + tl.maximum(last - plan.overhead, 0) * C.tile.keys)
+    origin += tl.maximum(first - plan.overhead, 0) * C.tile.keys
+    slot = tl.where(is_first & is_last, -1, slot)
+    segment = Segment(tl.where(active, rows, 0), origin, low, high, slot, is_first, is_last, ordinal)
+    position = cursor.start + last
+    end = tl.where(plan.parts > 0, cursor.end, 0)
+    return seq, segment, Cursor(cursor.index + is_last, tl.where(is_last, position, cursor.start), position, end)
+
+
+@triton.jit
+def split_slot(S: Value, C: tl.constexpr, index: Value, first_ordinal: Value, split: Value) -> Value:
+    """The slot in which `next_segment` put a sequence's n-th split."""
+    if C.batch_invariant:
+        slot = (index - S.schedule.first_sequence) * S.schedule.max_splits + split
+    else:
+        slot = tl.where(split == 0, S.schedule.parts, split) + first_ordinal
+    return slot
+
+
+@triton.jit
+def split_program(S: Value, C: tl.constexpr) -> Value:
+    """This program's part, KV head and first row. Programs that read the same tokens run side by side."""
+    program = tl.program_id(0)
+    tile, rest = program % S.schedule.row_tiles, program // S.schedule.row_tiles
+    return rest // C.kv_heads, rest % C.kv_heads, tile * C.tile.rows
+
+
+@triton.jit
+def _first_tile(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
+    """Leaves each packed sequence room for its tiles, and at most one more, with no prefix sum."""
+    return clamp(tl.load(P.cu_seqlens_q + index), 0, S.q_tokens) * C.group // C.tile.rows + index
+
+
+@triton.jit
+def locate_tile(P: Value, S: Value, C: tl.constexpr, tile: Value) -> Value:
+    """A tile's sequence index, KV head and first row; the row is -1 where there is nothing to do.
+
+    Within a sequence the last rows, which see the most keys, come first, for as many heads as fit in L2 together.
+    """
+    wanted = tile // C.kv_heads
+    if C.packed_q:
+        index, above = tile * 0, S.sequences
+        while above - index > 1:
+            middle = (index + above) // 2
+            reached = _first_tile(P, S, C, middle) <= wanted
+            index, above = tl.where(reached, middle, index), tl.where(reached, above, middle)
+        first = _first_tile(P, S, C, index)
+        count = tl.maximum(_first_tile(P, S, C, index + 1) - first, 1)
+    else:
+        count = ((1 if C.sparse else S.q_tokens) * C.group + C.tile.rows - 1) // C.tile.rows
+        index = wanted // count
+        first = index * count
+    seq = load_sequence(P, S, C, index)
+    local = tile - first * C.kv_heads
+    together = clamp(S.schedule.l2_keys // tl.maximum(seq.k_len, 1), 1, C.kv_heads)
+    first_head = local // (count * together) * together
+    together = clamp(C.kv_heads - first_head, 1, together)
+    local -= first_head * count
+    row, rows = (count - 1 - local // together) * C.tile.rows, seq.q_len * C.group
+    exists = (wanted >= first) & (wanted < first + count) & (row < rows) & (rows > S.schedule.short_rows)
+    return index, first_head + local % together, tl.where(exists, row, -1)
+
+
+@triton.jit
+def tile_keys(S: Value, C: tl.constexpr, seq: Value, first_row: Value, ROWS: tl.constexpr) -> Value:
+    """The keys [low, high) that some row of a tile sees, then those that all of them see."""
+    low, shared_high = visible_keys(S, C, seq, first_row // C.group)
+    shared_low, high = visible_keys(S, C, seq, tl.minimum((first_row + ROWS - 1) // C.group, seq.q_len - 1))
+    return low, high, shared_low, shared_high

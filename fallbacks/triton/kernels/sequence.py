@@ -1,0 +1,156 @@
+"""Where a sequence's queries and keys lie, and which keys each query sees.
+
+Every index read from a tensor is clamped, so that a bad one cannot reach outside a tensor. These functions take scalars
+or blocks alike, and make no block of their own, so the Gluon kernels call them too.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attn_hal.fallbacks.triton.kernels.arguments import LOG2E, Value
+
+
+class Sequence(NamedTuple):
+    batch: Value
+    q_start: Value
+    q_len: Value
+    cache_row: Value  # of a dense cache, or of the page table
+    k_start: Value
+    k_len: Value
+
+
+@triton.jit
+def clamp(x: Value, low: Value, high: Value) -> Value:
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def load_span(offsets: Value, index: Value, total: Value) -> Value:
+    """The start and length of one entry of a packed tensor."""
+    start = clamp(tl.load(offsets + index), 0, total)
+    return start, clamp(tl.load(offsets + index + 1), start, total) - start
+
+
+@triton.jit
+def row_capacity(S: Value, cache_row: Value) -> Value:
+    return tl.where(cache_row == S.cache_rows - 1, S.last_k_capacity, S.k_capacity)
+
+
+@triton.jit
+def load_sequence(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
+    zero = index * 0
+    batch, q_start, q_len = index, zero, zero + S.q_tokens
+    if C.sparse:
+        batch, q_start, q_len = index // S.q_tokens, index % S.q_tokens, zero + 1
+    if C.packed_q:
+        q_start, q_len = load_span(P.cu_seqlens_q, batch, S.q_tokens)
+    if C.has_seqused_q:
+        q_len = clamp(tl.load(P.seqused_q + batch), 0, q_len)
+    cache_row, k_start, k_len = batch, zero, zero + S.k_tokens
+    if C.has_batch_idx:
+        cache_row = clamp(tl.load(P.cache_batch_idx + batch), 0, S.cache_rows - 1)
+    capacity = row_capacity(S, cache_row)
+    if C.packed_k:
+        if C.page_size > 0:
+            k_len = tl.load(P.cu_seqlens_k + batch + 1) - tl.load(P.cu_seqlens_k + batch)
+        else:
+            k_start, k_len = load_span(P.cu_seqlens_k, batch, S.k_capacity)
+            capacity = k_len
+    if C.has_seqused_k:
+        k_len = tl.load(P.seqused_k + batch)
+    k_len = clamp(k_len, 0, capacity)
+    if C.has_leftpad:
+        k_start = clamp(tl.load(P.cache_leftpad + batch), 0, k_len)
+        k_len -= k_start
+    return Sequence(batch, q_start, q_len, cache_row, k_start, k_len)
+
+
+@triton.jit
+def visible_keys(S: Value, C: tl.constexpr, seq: Value, token: Value) -> Value:
+    """The keys [low, high) that a sequence's query token sees. Neither bound falls as the token rises."""
+    position = token + seq.k_len - seq.q_len
+    low, high = token * 0, clamp(position + S.window_right + 1, 0, seq.k_len)
+    if C.has_left_edge:
+        low = tl.maximum(position - S.window_left, 0)
+    if C.chunked:
+        chunk_start = tl.maximum(position, 0) // S.chunk * S.chunk
+        low = tl.maximum(low, chunk_start)
+        high = tl.where(position < 0, 0, chunk_start + tl.minimum(high - chunk_start, S.chunk))
+    return low, high
+
+
+@triton.jit
+def block_origin(C: tl.constexpr, low: Value) -> Value:
+    """Where the first block of keys starts: at `low`, unless blocks have to stay inside pages."""
+    if C.tile_in_one_page:
+        low = low // C.tile.keys * C.tile.keys
+    return low
+
+
+@triton.jit
+def query_offsets(C: tl.constexpr, seq: Value, kv_head: Value, rows: Value, strides: Value) -> Value:
+    """Offsets of packed rows in a tensor with these (batch, token, head) strides."""
+    token, head = seq.q_start + rows // C.group, kv_head * C.group + rows % C.group
+    return seq.batch.to(tl.int64) * strides[0] + token.to(tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
+
+
+@triton.jit
+def load_pages(P: Value, S: Value, C: tl.constexpr, seq: Value, keys: Value, wanted: Value) -> Value:
+    """What the table says of these keys: their pages, or in sparse attention their slots (-1 for none)."""
+    row = P.table + seq.cache_row.to(tl.int64) * S.table_batch
+    if C.sparse:
+        entries = tl.load(row + seq.q_start.to(tl.int64) * S.table_token + keys, mask=wanted, other=-1)
+    else:
+        columns = (seq.k_start + keys).to(tl.uint32) // C.page_size
+        entries = tl.load(row + columns.to(tl.int32), mask=wanted, other=0)
+    return entries
+
+
+@triton.jit
+def is_slot(S: Value, C: tl.constexpr, entries: Value) -> Value:
+    return (entries >= 0) & (entries // C.page_size < S.pages)
+
+
+@triton.jit
+def locate_keys(S: Value, C: tl.constexpr, seq: Value, keys: Value, entries: Value) -> Value:
+    """The outer and token index in the cache of each key, given `load_pages`' entries where there are pages."""
+    if C.page_size == 0:
+        outer, token = seq.cache_row, seq.k_start + keys
+    else:
+        if C.sparse:
+            outer, token = entries.to(tl.uint32) // C.page_size, entries.to(tl.uint32) % C.page_size
+        else:
+            outer, token = entries.to(tl.uint32), (seq.k_start + keys).to(tl.uint32) % C.page_size
+        outer, token = tl.minimum(outer, (S.pages - 1).to(tl.uint32)).to(tl.int32), token.to(tl.int32)
+    return outer.to(tl.int64), token.to(tl.int64)
+
+
+@triton.jit
+def load_descale(
+    pointer: Value, S: Value, WHICH: tl.constexpr, GIVEN: tl.constexpr, batch: Value, head: Value
+) -> Value:
+    descale = 1.0
+    if GIVEN:
+        descale = tl.load(pointer + batch * S.descale_strides[2 * WHICH] + head * S.descale_strides[2 * WHICH + 1])
+    return descale
+
+
+@triton.jit
+def load_scales(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value) -> Value:
+    """The factors of q·k and of qv·v in a base-2 score, and of the output."""
+    scale = S.scale * LOG2E * load_descale(P.q_descale, S, 0, C.has_q_descale, seq.batch, kv_head)
+    k_descale = load_descale(P.k_descale, S, 1, C.has_k_descale, seq.batch, kv_head)
+    v_descale = load_descale(P.v_descale, S, 2, C.has_v_descale, seq.batch, kv_head)
+    return scale * k_descale, scale * v_descale, v_descale
+
+
+@triton.jit
+def cap_scores(S: Value, scores: Value) -> Value:
+    """Softcap, on base-2 scores."""
+    cap = S.softcap * LOG2E
+    x = scores * (1.0 / cap)
+    # The quotient cancels near 0, which a large cap would magnify.
+    series = x * (1.0 + x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0))
+    return cap * tl.where(tl.abs(x) < 0.1, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2E)) + 1.0))

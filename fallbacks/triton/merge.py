@@ -1,0 +1,64 @@
+"""`merge_state` and `merge_state_v2`."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from attn_hal.fallbacks.triton.facts import padded
+from attn_hal.fallbacks.triton.kernels.combine import merge_states
+from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, pointer_type
+from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal.provider import Kernel, Planner
+from attn_hal.hal.request import MERGE_TENSORS, MergeRequest
+from attn_hal.hal.signature import is_aligned
+from attn_hal.hal.validate import has_unit_rows
+
+
+class MergeSizes(NamedTuple):
+    rows: Any
+    strides: Any
+
+
+@dataclass(frozen=True)
+class MergeFacts:
+    heads: int
+    dim: int
+    rows: int
+    columns: int
+    base2: bool
+    unit_rows: bool
+
+
+def merge_program(request: MergeRequest) -> Program:
+    tensors, (_, heads, dim) = request[:MERGE_TENSORS], request.v_a.shape
+    unit_rows = all(has_unit_rows(v) and is_aligned(v) for v in tensors[::2])
+    aligned = [unit_rows and tensor.dim() == 3 for tensor in tensors]
+    pointers = tuple(pointer_type(tensor.dtype, is_so) for tensor, is_so in zip(tensors, aligned, strict=True))
+    strides = tuple(
+        ("i64" + f":{16 // tensor.element_size()}" * is_so,) * tensor.dim()
+        for tensor, is_so in zip(tensors, aligned, strict=True)
+    )
+    columns = min(padded(dim), 512)
+    facts = MergeFacts(heads, dim, 2048 // columns, columns, request.base2, unit_rows)
+    return Program(merge_states, (pointers, MergeSizes("i64", strides), facts))
+
+
+class MergePlanner(Planner):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def plan(self, request: MergeRequest) -> Kernel:
+        rows = request.s_a.numel()
+        if rows == 0:
+            return lambda request: (request.v_merged, request.s_merged)
+        program = merge_program(request)
+        launch, programs = load_program(program, self.target).launch, -(-rows // program.arguments[2].rows)
+        strides = tuple(
+            tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            for tensor in request[:MERGE_TENSORS]
+        )
+
+        def merge(request: MergeRequest, stream: int) -> tuple[Any, ...]:
+            launch(programs, stream, tuple(t.data_ptr() for t in request[:MERGE_TENSORS]), (rows, strides), None)
+            return request.v_merged, request.s_merged
+
+        return on_stream(self.target, merge)

@@ -1,0 +1,176 @@
+"""Chooses the launches for one geometry of call. It uses shapes and hints only, so nothing waits for the device."""
+
+from dataclasses import dataclass
+
+from attn_hal.fallbacks.triton.facts import padded
+from attn_hal.fallbacks.triton.kernels.arguments import UNBOUNDED, Sizes, Tile
+from attn_hal.fallbacks.triton.program import Launch, load_program
+from attn_hal.fallbacks.triton.run import Step, launching
+from attn_hal.fallbacks.triton.sizes import NO_SCHEDULE, sizes_of
+from attn_hal.fallbacks.triton.target import Target
+from attn_hal.fallbacks.triton.tiles import FEW_ROWS
+from attn_hal.fallbacks.triton.variants import Variant, program_for, tile_of
+from attn_hal.hal.provider import Kernel, Planner
+from attn_hal.hal.request import SPARSE_OPS, Op, Request
+from attn_hal.hal.signature import Feature, Signature
+
+_L2_BUDGET = 16 << 20
+_INVARIANT_SCRATCH = 192 << 20
+_MAX_SPLITS = 128
+# Up to this many query tokens, a sequence is decoding or verifying a draft.
+_SHORT_TOKENS = 8
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    launch: Launch
+    tile: Tile
+    capacity: int  # programs that the device runs at once
+
+
+class AttentionPlanner(Planner):
+    def __init__(self, signature: Signature, target: Target) -> None:
+        self.signature, self.target = signature, target
+        self.group = signature.heads // signature.kv_heads
+        self.invariant = Feature.BATCH_INVARIANT in signature.features
+        self._kernels: dict[Variant, _Kernel] = {}
+
+    def plan(self, request: Request) -> Kernel:
+        sizes = sizes_of(request)
+        steps = self._steps(request, sizes) if request.query.numel() and sizes.sequences else []
+        return launching(steps, request, self.target)
+
+    def warm(self, request: Request) -> None:
+        variants = [Variant.PREFILL] if request.op is Op.SPARSE_PREFILL else list(Variant)
+        for variant in variants:
+            self._kernel(variant)
+
+    def _kernel(self, variant: Variant) -> _Kernel:
+        if variant not in self._kernels:
+            program = program_for(variant, self.signature, self.target)
+            loaded = load_program(program, self.target)
+            tile = tile_of(program)
+            self._kernels[variant] = _Kernel(
+                loaded.launch, tile, self.target.cores * min(loaded.resident, tile.resident)
+            )
+        return self._kernels[variant]
+
+    def _steps(self, request: Request, sizes: Sizes) -> list[Step]:
+        packed = request.cu_seqlens_q is not None
+        if request.op is Op.SPARSE_PREFILL:
+            return [self._tiled(sizes, 0)]
+        tokens = 1 if request.op in SPARSE_OPS else sizes.q_tokens
+        if packed and request.max_seqlen_q is not None:
+            tokens = min(tokens, max(int(request.max_seqlen_q), 1))
+        rows = tokens * self.group
+        if self.invariant:
+            short_rows = max(FEW_ROWS, 4 * self.group)
+        else:
+            short_rows = max(64, self.group)
+            if rows <= max(short_rows, _SHORT_TOKENS * self.group) or self._too_few_tiles(sizes, packed):
+                short_rows = rows
+        if rows <= short_rows:
+            return self._split(sizes, rows, UNBOUNDED)
+        lengths_vary = packed or request.seqused_q is not None
+        if lengths_vary and (self.invariant or sizes.sequences > 1):
+            return [*self._split(sizes, short_rows, short_rows), self._tiled(sizes, short_rows)]
+        return [self._tiled(sizes, 0)]
+
+    def _most_keys(self, sizes: Sizes) -> int:
+        """The most keys that one query can see."""
+        return int(min(sizes.k_capacity, sizes.window_left + sizes.window_right + 1, sizes.chunk or UNBOUNDED))
+
+    def _too_few_tiles(self, sizes: Sizes, packed: bool) -> bool:
+        """Whether a short extend over a long prefix would leave most cores idle unless its keys are split."""
+        rows = sizes.q_tokens * (1 if packed else sizes.sequences) * self.signature.heads
+        return bool(rows <= 48 * self.target.cores and self._most_keys(sizes) > 1024 and sizes.sequences <= 4)
+
+    def _tiled(self, sizes: Sizes, short_rows: int) -> Step:
+        kernel, signature = self._kernel(Variant.PREFILL), self.signature
+        if Feature.PACKED_Q in signature.features:
+            tiles = sizes.q_tokens * self.group // kernel.tile.rows + sizes.sequences
+        else:
+            tokens = 1 if signature.op in SPARSE_OPS else sizes.q_tokens
+            tiles = sizes.sequences * _ceil_div(tokens * self.group, kernel.tile.rows)
+        l2_keys = _L2_BUDGET // ((signature.dim + signature.dim_v) * signature.kv_dtype.itemsize)
+        schedule = NO_SCHEDULE._replace(short_rows=short_rows, l2_keys=l2_keys)
+        return Step(kernel.launch, tiles * signature.kv_heads, sizes._replace(schedule=schedule))
+
+    def _split(self, sizes: Sizes, rows: int, short_rows: int) -> list[Step]:
+        """Launches for the sequences of at most `short_rows` rows, which are expected to have at most `rows`."""
+        few = (self.group if self.invariant else rows) <= FEW_ROWS
+        kernel = self._kernel(Variant.FEW_ROWS if few else Variant.MANY_ROWS)
+        row_tiles = _ceil_div(rows, kernel.tile.rows)
+        lanes = row_tiles * self.signature.kv_heads
+        schedule = NO_SCHEDULE._replace(
+            short_rows=short_rows, slot_rows=rows, row_tiles=row_tiles, end_sequence=sizes.sequences, min_share=1
+        )
+        if self._stays_whole(sizes, kernel, lanes):
+            schedule = schedule._replace(max_splits=1)
+            return [Step(kernel.launch, sizes.sequences * lanes, sizes._replace(schedule=schedule))]
+        if not self.invariant:
+            parts = _parts(sizes.sequences, lanes, kernel.capacity)
+            overhead = _ceil_div(128, kernel.tile.keys) if 4 * sizes.sequences > parts else 0
+            min_share = _ceil_div(64 if few else 128, kernel.tile.keys)
+            schedule = schedule._replace(parts=parts, slots=2 * parts, min_share=min_share, overhead=overhead)
+            return self._split_and_combine(sizes._replace(schedule=schedule), kernel, lanes)
+        least_keys, max_splits = self._invariant_splits()
+        schedule = schedule._replace(min_share=_ceil_div(least_keys, kernel.tile.keys), max_splits=max_splits)
+        at_once = max(1, _INVARIANT_SCRATCH // (4 * max_splits * self._slot_floats(rows)))
+        steps = []
+        for first in range(0, sizes.sequences, at_once):
+            count = min(at_once, sizes.sequences - first)
+            batch = schedule._replace(
+                first_sequence=first,
+                end_sequence=first + count,
+                parts=_parts(count, lanes, kernel.capacity),
+                slots=count * max_splits,
+            )
+            steps += self._split_and_combine(sizes._replace(schedule=batch), kernel, lanes)
+        return steps
+
+    def _stays_whole(self, sizes: Sizes, kernel: _Kernel, lanes: int) -> bool:
+        """Whether no sequence is long enough to repay a plan and a second launch."""
+        if self.invariant:
+            sizes = sizes._replace(k_capacity=UNBOUNDED)  # The cache's size may change with the batch.
+        most_keys = self._most_keys(sizes)
+        fills_device = sizes.sequences * lanes >= 0.75 * kernel.capacity and not self.invariant
+        uniform = sizes.window_left < UNBOUNDED or self.signature.op in SPARSE_OPS
+        return most_keys <= 256 or (fills_device and uniform and most_keys <= 2048)
+
+    def _invariant_splits(self) -> tuple[int, int]:
+        """The fewest keys in a split and the most splits, from the signature alone."""
+        floats = self.signature.heads * padded(self.signature.dim_v)
+        return min(max(floats // 8, 128), 4096), min(max((1 << 20) // floats // 4, 4), _MAX_SPLITS)
+
+    def _slot_floats(self, rows: int) -> int:
+        return self.signature.kv_heads * rows * (padded(self.signature.dim_v) + 2)
+
+    def _split_and_combine(self, sizes: Sizes, kernel: _Kernel, lanes: int) -> list[Step]:
+        schedule, signature = sizes.schedule, self.signature
+        sequences = schedule.end_sequence - schedule.first_sequence
+        deep_blocks = sequences * schedule.slot_rows * signature.kv_heads * _ceil_div(padded(signature.dim_v), 32)
+        deep = not self.invariant and schedule.parts > 8 * sequences and deep_blocks <= 8 * self.target.cores
+        combine = self._kernel(Variant.COMBINE_DEEP if deep else Variant.COMBINE_WIDE)
+        column_blocks = padded(signature.dim_v) // combine.tile.columns
+        blocks = _ceil_div(schedule.slot_rows, combine.tile.rows) * signature.kv_heads * column_blocks
+        combiners = min(blocks, max(1, 8 * self.target.cores // sequences))
+        sizes = sizes._replace(schedule=schedule._replace(combiners=combiners))
+        floats = schedule.slots * self._slot_floats(schedule.slot_rows) + 2 * sequences
+        return [
+            Step(kernel.launch, schedule.parts * lanes, sizes, floats),
+            Step(combine.launch, sequences * combiners, sizes, floats),
+        ]
+
+
+def _parts(sequences: int, lanes: int, capacity: int) -> int:
+    """As many parts as fill the device, in a number that cuts an even batch at its seams where that costs little."""
+    waves = next((n for n in (1, 2, 3) if n * capacity // lanes * lanes >= 0.85 * n * capacity), 4)
+    most = max(1, min(waves * capacity // lanes, sequences * _MAX_SPLITS))
+    seamless = most // sequences * sequences or sequences // _ceil_div(sequences, most)
+    even = seamless % sequences == 0 or sequences % seamless == 0
+    return seamless if even and seamless >= 0.93 * most else most

@@ -1,0 +1,51 @@
+"""The chip that kernels are compiled and sized for."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from attn_hal.detect import probe
+from attn_hal.fallbacks.triton.health import triton_release
+from attn_hal.hal.settings import settings
+
+# Gluon's interface still changes between releases, so the Hopper kernels run only on those they were tested with.
+GLUON_RELEASES = {(3, 6)}
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str  # cuda, hip, xpu or interpreter
+    arch: Any  # as Triton spells it: 90, "gfx942"
+    warp_size: int
+    cores: int
+    shared_memory: int
+    device: torch.device | None = None  # None when compiling ahead of time
+    gluon: bool = False
+
+    @property
+    def converts_e4m3fn(self) -> bool:
+        return self.backend == "cuda" and self.arch >= 89
+
+    @property
+    def dependent_launch(self) -> bool:
+        return self.backend == "cuda" and self.arch >= 90
+
+    def __hash__(self) -> int:
+        return hash((self.backend, self.device))  # XPU's arch is a dict.
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        # A few cores, so that the interpreter splits sequences as a GPU does.
+        return Target("interpreter", None, 32, 6, 2**20, device)
+    import triton
+
+    info = probe(device, settings().device)
+    with getattr(torch, device.type).device(device):
+        chip = triton.runtime.driver.active.get_current_target()
+        shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    gluon = chip.backend == "cuda" and chip.arch == 90 and triton_release() in GLUON_RELEASES
+    return Target(chip.backend, chip.arch, chip.warp_size, info.cores, shared_memory, device, gluon)

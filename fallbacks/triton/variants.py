@@ -1,0 +1,47 @@
+"""The few compiled kernels that serve one signature, whatever the lengths and the batch size."""
+
+from enum import Enum, auto
+from typing import Any
+
+from attn_hal.fallbacks.triton import tiles
+from attn_hal.fallbacks.triton.facts import attention_program
+from attn_hal.fallbacks.triton.kernels.arguments import Tile
+from attn_hal.fallbacks.triton.kernels.attention import split_attention, tiled_attention
+from attn_hal.fallbacks.triton.kernels.combine import combine_splits
+from attn_hal.fallbacks.triton.program import Program, compile_program
+from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal.errors import UnsupportedError
+from attn_hal.hal.signature import Signature
+
+
+class Variant(Enum):
+    FEW_ROWS = auto()
+    MANY_ROWS = auto()
+    PREFILL = auto()
+    COMBINE_DEEP = auto()
+    COMBINE_WIDE = auto()
+
+
+def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile]:
+    if variant is Variant.FEW_ROWS:
+        return split_attention, tiles.few_rows_tile(signature, target)
+    if variant is Variant.MANY_ROWS:
+        return split_attention, tiles.many_rows_tile(signature, target)
+    if variant is Variant.PREFILL:
+        return tiled_attention, tiles.prefill_tile(signature, target)
+    return combine_splits, tiles.combine_tile(signature, variant is Variant.COMBINE_DEEP)
+
+
+def program_for(variant: Variant, signature: Signature, target: Target) -> Program:
+    """A variant's program, compiled, and shrunk if need be until it fits the target's shared memory."""
+    function, preferred = _preferred(variant, signature, target)
+    for tile in tiles.shrinking(preferred):
+        program = attention_program(function, signature, target, tile)
+        if target.backend == "interpreter" or compile_program(program, target).metadata.shared <= target.shared_memory:
+            return program
+    raise UnsupportedError(f"No Triton kernel for {signature} fits in {target.shared_memory} bytes of shared memory")
+
+
+def tile_of(program: Program) -> Tile:
+    tile: Tile = program.arguments[2].tile
+    return tile
