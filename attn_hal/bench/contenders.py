@@ -1,0 +1,147 @@
+"""Who can be timed: our providers, and the baselines that come with torch."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from attn_hal import flash_attn, flash_mla
+from attn_hal.bench.inputs import Inputs
+from attn_hal.bench.workload import SPARSE_CALLS
+from attn_hal.hal.dispatch import explain
+from attn_hal.hal.policy import use
+
+# Returns the output, or a tuple that starts with it.
+Call = Callable[[], Any]
+_DECODE_QUERIES = 16
+
+
+class NotApplicable(Exception):
+    """A contender has no kernel for this workload."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`bind` does all planning and returns the call to time. Of contenders with one name, the fastest is reported."""
+
+    name: str
+    bind: Callable[[Inputs], Call]
+    peer: bool = True
+    variant: str = ""
+    capturable: bool = True
+
+
+def our_call(x: Inputs) -> "functools.partial[Any]":
+    """The public call for these inputs, spelled as SGLang spells it, under whatever `attn_hal.use` is in force."""
+    w = x.workload
+    if w.call == "sparse-prefill":
+        return functools.partial(flash_mla.flash_mla_sparse_fwd, x.q, x.k, x.indices, x.scale, w.dim_v)  # type: ignore[arg-type]
+    q_descale = x.descale if w.fp8 is True else None
+    options: dict[str, Any]
+    if x.v is None:
+        if w.call == "mla":
+            options = {"causal": True, "descale_q": q_descale, "descale_k": x.descale}
+        else:
+            options = {"is_fp8_kvcache": True, "indices": x.indices}
+        arguments = x.q, x.k, x.page_table, x.kv_lengths, w.dim_v, *flash_mla.get_mla_metadata()
+        return functools.partial(flash_mla.flash_mla_with_kvcache, *arguments, softmax_scale=x.scale, **options)
+    options = {
+        "cu_seqlens_q": x.cu_seqlens_q,
+        "max_seqlen_q": x.max_q,
+        "softmax_scale": x.scale,
+        "causal": True,
+        "window_size": (w.window, 0) if w.window >= 0 else (-1, -1),
+        "sinks": x.sinks,
+        "q_descale": q_descale,
+        "k_descale": x.descale,
+        "v_descale": x.descale,
+    }
+    if w.call == "varlen":
+        options |= {"cu_seqlens_k": x.cu_seqlens_k, "max_seqlen_k": x.max_kv}
+        return functools.partial(flash_attn.flash_attn_varlen_func, x.q, x.k, x.v, **options)
+    options |= {"page_table": x.page_table, "cache_seqlens": x.kv_lengths}
+    return functools.partial(flash_attn.flash_attn_with_kvcache, x.q, x.k, x.v, **options)
+
+
+def provider(name: str, batch_invariant: bool | None = None) -> Contender:
+    """One of our providers, reached through the public call."""
+
+    def bind(inputs: Inputs) -> Call:
+        call = our_call(inputs)
+        with use(name, batch_invariant=batch_invariant):
+            explanation = explain(call)
+        if explanation.provider is None:
+            raise NotApplicable("; ".join(explanation.refusals[name]))
+
+        def named_call() -> Any:
+            with use(name, batch_invariant=batch_invariant):
+                return call()
+
+        return named_call
+
+    return Contender(name, bind, peer=False, capturable=name != "torch")
+
+
+def baselines(device: torch.device | str) -> list[Contender]:
+    """What a user of plain torch would write on this device."""
+    if torch.device(device).type != "cuda":
+        return [Contender("SDPA", _gather_and_sdpa)]
+    return [] if torch.version.hip else [Contender("cuDNN", _cudnn)]
+
+
+def _cudnn(x: Inputs) -> Call:
+    w = x.workload
+    if w.call != "varlen" or w.skew or x.max_q != w.kv or w.window >= 0 or w.sinks or w.fp8 or x.v is None:
+        raise NotApplicable("takes only dense prefill")
+    q, k, v = (tensor.unflatten(0, (w.batch, w.kv)).transpose(1, 2) for tensor in (x.q, x.k, x.v))
+
+    def call() -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=w.heads != w.kv_heads)
+        return out.transpose(1, 2)
+
+    return call
+
+
+def _gather_and_sdpa(x: Inputs) -> Call:
+    w = x.workload
+    if w.call in SPARSE_CALLS or w.sinks:
+        raise NotApplicable("has no sinks or sparse attention")
+    queries = x.q.flatten(0, -3).to(torch.bfloat16).split(w.q_lengths)
+    starts, lengths = x.cu_seqlens_k.tolist(), w.kv_lengths
+    masks = [_mask(len(q), length, w.window, x.q.device) for q, length in zip(queries, lengths, strict=True)]
+
+    def gather(cache: Tensor, sequence: int) -> Tensor:
+        length = lengths[sequence]
+        if x.page_table is None:
+            tokens = cache[starts[sequence] : starts[sequence + 1]]
+        else:
+            tokens = cache.index_select(0, x.page_table[sequence, : -(-length // w.page)]).flatten(0, 1)[:length]
+        return tokens.to(torch.bfloat16).transpose(0, 1)[:, None]
+
+    def attend(sequence: int) -> Tensor:
+        k = gather(x.k, sequence)
+        v = k[..., : w.dim_v] if x.v is None else gather(x.v, sequence)
+        q, mask = queries[sequence].unflatten(1, (w.kv_heads, -1)), masks[sequence]
+        if len(q) <= _DECODE_QUERIES:  # The heads that share a key become rows, so that it is read once.
+            rows = q.transpose(0, 1).flatten(1, 2)
+            mask = mask if mask is None else mask.repeat_interleave(q.shape[2], 0)
+            out = scaled_dot_product_attention(rows[None], k.transpose(0, 1), v.transpose(0, 1), mask)
+            return out[0].unflatten(1, (len(q), -1)).transpose(0, 1)
+        k, v = (tensor.expand(-1, q.shape[2], -1, -1) for tensor in (k, v))
+        return scaled_dot_product_attention(q.permute(1, 2, 0, 3), k, v, mask, is_causal=mask is None).movedim(2, 0)
+
+    return lambda: torch.cat([attend(sequence) for sequence in range(w.batch)])
+
+
+def _mask(queries: int, keys: int, window: int, device: torch.device) -> Tensor | None:
+    """None where SDPA needs none: its own causal mask is aligned top left."""
+    if window < 0 and (queries == 1 or queries == keys > _DECODE_QUERIES):
+        return None
+    behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+    return (behind >= 0) & (behind <= (window if window >= 0 else keys))

@@ -1,0 +1,127 @@
+"""A workload's tensors, in enough copies that no call finds its cache in the device's own."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from attn_hal.bench.workload import LATENT_CALLS, SPARSE_CALLS, Workload
+from attn_hal.hal.packed_tokens import pack_fp8_cache
+
+FP8 = torch.float8_e4m3fn
+_MAX_COPIES = 128
+_MAX_BYTES = 8 << 30
+_UNKNOWN_CACHE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What every contender is given. Copies share the small tensors, as a model's layers do."""
+
+    workload: Workload
+    q: Tensor  # (tokens, heads, dim); (batch, q, heads, dim) for mla and sparse-decode
+    k: Tensor  # (pages, page, kv heads, dim); (tokens, kv heads, dim) for varlen and sparse-prefill
+    v: Tensor | None  # None for the latent calls
+    page_table: Tensor | None
+    kv_lengths: Tensor
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_q: int
+    max_kv: int
+    indices: Tensor | None
+    sinks: Tensor | None
+    descale: Tensor | None  # ones, for an FP8 cache: (batch, kv heads), or (1,) for mla
+
+    @property
+    def scale(self) -> float:
+        return float(self.workload.dim**-0.5)
+
+
+def last_level_cache_bytes(device: torch.device) -> int:
+    """A GPU's L2, or every L3 of the host."""
+    if device.type == "cuda":
+        return getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0) or _UNKNOWN_CACHE_BYTES
+    try:
+        caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")
+        sizes = {(cache / "shared_cpu_list").read_text(): (cache / "size").read_text() for cache in caches}
+        return sum(int(size.strip().removesuffix("K")) << 10 for size in sizes.values()) or _UNKNOWN_CACHE_BYTES
+    except (OSError, ValueError):
+        return _UNKNOWN_CACHE_BYTES
+
+
+def make_inputs(workload: Workload, device: torch.device | str, copies: int | None = None) -> list[Inputs]:
+    """Equal inputs at different addresses: by default, enough for the bytes read to fill the last cache twice."""
+    device = torch.device(device)
+    first = _random_inputs(workload, device)
+    if copies is None:
+        wanted = math.ceil(2 * last_level_cache_bytes(device) / workload.bytes_moved)
+        held = sum(tensor.nbytes for tensor in (first.q, first.k, first.v) if tensor is not None)
+        copies = min(max(2, wanted), _MAX_COPIES, _MAX_BYTES // held)
+
+    def copy() -> Inputs:
+        return replace(first, q=first.q.clone(), k=first.k.clone(), v=None if first.v is None else first.v.clone())
+
+    return [first, *(copy() for _ in range(copies - 1))]
+
+
+def _random_inputs(w: Workload, device: torch.device) -> Inputs:
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int, fp8: bool = bool(w.fp8)) -> Tensor:
+        values = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+        return values.to(FP8) if fp8 else values
+
+    def ints(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    # Under fp8="cache" q holds FP8 values in bf16, so a peer that needs an FP8 q gets the same numbers.
+    q = normal(sum(w.q_lengths), w.heads, w.dim).to(FP8 if w.fp8 is True else torch.bfloat16)
+    if w.call in ("mla", "sparse-decode"):
+        q = q.unflatten(0, (w.batch, -1))
+    table = None
+    slots: tuple[int, ...] = (sum(w.kv_lengths),)
+    if w.call not in ("varlen", "sparse-prefill"):
+        pages = [math.ceil(length / w.page) for length in w.kv_lengths]
+        table, slots = _shuffled_table(pages, generator), (sum(pages), w.page)
+    k = normal(*slots, w.kv_heads, w.dim)
+    descale_shape = (1,) if w.call == "mla" else (w.batch, w.kv_heads)
+    return Inputs(
+        workload=w,
+        q=q,
+        k=pack_fp8_cache(k) if w.call == "sparse-decode" else k,
+        v=None if w.call in LATENT_CALLS else normal(*slots, w.kv_heads, w.dim_v),
+        page_table=table,
+        kv_lengths=ints(w.kv_lengths),
+        cu_seqlens_q=ints([0, *itertools.accumulate(w.q_lengths)]),
+        cu_seqlens_k=ints([0, *itertools.accumulate(w.kv_lengths)]),
+        max_q=max(w.q_lengths),
+        max_kv=max(w.kv_lengths),
+        indices=_top_k_slots(w, table, generator) if w.call in SPARSE_CALLS else None,
+        sinks=normal(w.heads, fp8=False) if w.sinks else None,
+        descale=torch.ones(1, device=device).expand(descale_shape) if w.fp8 else None,
+    )
+
+
+def _shuffled_table(pages: list[int], generator: torch.Generator) -> Tensor:
+    """Unused entries name page 0, which some peers read."""
+    device = generator.device
+    used = torch.arange(max(pages), device=device) < torch.tensor(pages, device=device)[:, None]
+    order = torch.randperm(sum(pages), generator=generator, device=device, dtype=torch.int32)
+    return torch.zeros(used.shape, dtype=torch.int32, device=device).masked_scatter_(used, order)
+
+
+def _top_k_slots(w: Workload, table: Tensor | None, generator: torch.Generator) -> Tensor:
+    """For each query, distinct random keys at or before it; -1 where there are too few."""
+    device, queries = generator.device, w.q_lengths[0]
+    width = max(*w.kv_lengths, w.topk)
+    position = torch.tensor(w.kv_lengths, device=device)[:, None] - queries + torch.arange(queries, device=device)
+    scores = torch.rand(w.batch, queries, width, generator=generator, device=device)
+    scores, keys = scores.masked_fill_(torch.arange(width, device=device) > position[..., None], -1).topk(w.topk)
+    keys = keys.masked_fill(scores < 0, 0)
+    if table is not None:
+        keys = table.gather(1, keys.flatten(1) // w.page).view_as(keys) * w.page + keys % w.page
+    slots = keys.masked_fill(scores < 0, -1).int()
+    return slots if table is not None else slots.view(queries, 1, w.topk)

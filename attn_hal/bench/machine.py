@@ -1,0 +1,51 @@
+"""The device that a run uses, who can serve it, and how to name it in a report."""
+
+import importlib.metadata
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from attn_hal.hal import registry
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The named device, or else the first GPU, or else the CPU."""
+    try:
+        device = torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        getattr(torch, device.type).synchronize(device)
+    except (AssertionError, AttributeError, ImportError, RuntimeError) as error:
+        raise ValueError(f"device {name!r} can't be used: {str(error).splitlines()[0]}") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def usable_providers(device: torch.device) -> list[str]:
+    """Those that the default order would ask. `torch` takes minutes on a GPU's rows, so there it must be named."""
+
+    def usable(name: str) -> bool:
+        provider = registry.load(name)
+        return not (isinstance(provider, str) or provider.only_when_named(device) or provider.unavailable(device))
+
+    names = list(filter(usable, registry.default_order()))
+    return [name for name in names if name != "torch" or device.type == "cpu"] or names
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return str(getattr(getattr(torch, device.type), "get_device_name", str)(device))
+    model = None
+    with suppress(OSError):
+        model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def versions(device: torch.device) -> dict[str, str]:
+    found = {"torch": str(torch.__version__)}
+    if device.type != "cpu":
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found["triton"] = importlib.metadata.version("triton")
+    return found

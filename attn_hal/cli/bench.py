@@ -1,0 +1,101 @@
+"""`attn-hal bench`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from attn_hal.bench import Contender, Workload, baselines, load_suite, measure_rates, provider, run_workload
+from attn_hal.bench.chart import check_chart_path, draw_chart
+from attn_hal.bench.machine import hardware_name, pick_device, usable_providers, versions
+from attn_hal.bench.results import Cell, Report, Row
+from attn_hal.bench.table import print_table
+from attn_hal.hal import registry
+from attn_hal.hal.policy import current
+from attn_hal.hal.settings import require_known, split_names
+
+
+def bench(
+    context: typer.Context,
+    rows: Annotated[
+        list[str] | None, typer.Option("--rows", "-r", help="Names or patterns, as in 'verify,mla-*'. Default: all.")
+    ] = None,
+    providers: Annotated[
+        list[str] | None,
+        typer.Option("--providers", "-p", help="As in 'triton,torch'. Default: all usable, less torch on a GPU."),
+    ] = None,
+    suite: Annotated[str, typer.Option(help="'standard', 'extra', or a JSON file of your own rows.")] = "standard",
+    device: Annotated[str | None, typer.Option(help="As in 'cpu' or 'cuda:1'. Default: a GPU if present.")] = None,
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time the batch-invariant mode.")] = False,
+    repeats: Annotated[int | None, typer.Option(min=1, help="Samples per median. Default: GPU 9, CPU 11.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    save: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the JSON here after every row.")] = None,
+    load: Annotated[Path | None, typer.Option(help="Show a saved run, and time nothing.")] = None,
+    chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw a chart here (.svg, .png, .pdf).")] = None,
+) -> None:
+    """Time every usable provider beside its peers, after checking that their outputs agree."""
+    try:
+        for path in filter(None, (save, chart)):
+            if not path.parent.is_dir():
+                raise ValueError(f"{path} can't be written: there is no folder {path.parent}")
+        if chart:
+            check_chart_path(chart)
+        if load:
+            if rows or providers or device or batch_invariant or repeats or save or suite != "standard":
+                raise ValueError("--load times nothing, so it takes only --json and --chart")
+            report = Report.load(load)
+        else:
+            where = pick_device(device)
+            patterns = [part.strip() for row in rows or () for part in row.split(",")]
+            workloads = load_suite(suite, "cpu" if where.type == "cpu" else "gpu", patterns)
+            names = split_names(providers or ()) or usable_providers(where)
+            require_known("--providers", tuple(names), registry.default_order())
+            batch_invariant = batch_invariant or current.get().batch_invariant
+            # benchmarks/peers.py runs this command with its peers as the context's object.
+            peers = context.obj if isinstance(context.obj, list) else []
+            contenders = [*(provider(name, batch_invariant) for name in names), *peers, *baselines(where)]
+            report = _run(list(workloads.values()), contenders, where, batch_invariant, repeats, save)
+        if as_json:
+            typer.echo(report.to_json())
+        else:
+            print_table(report)
+        if chart:
+            draw_chart(report, chart)
+    except (OSError, ValueError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None
+    if not report.sound:
+        raise typer.Exit(1)
+
+
+def _run(
+    workloads: Sequence[Workload],
+    contenders: Sequence[Contender],
+    device: torch.device,
+    batch_invariant: bool,
+    repeats: int | None,
+    save: Path | None,
+) -> Report:
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    # Refreshed by hand: a thread that redraws would disturb the timing.
+    with Progress(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as progress:
+        task = progress.add_task("read and GEMM rates", total=len(workloads))
+        rates = measure_rates(device)
+        report = Report(hardware_name(device), versions(device), rates.read_gb_s, rates.gemm_tflop_s, batch_invariant)
+        for done, workload in enumerate(workloads):
+            progress.update(task, description=workload.name.replace("[", r"\["), completed=done, refresh=True)
+            try:
+                row = run_workload(workload, contenders, device, rates, repeats)
+            except RuntimeError as error:  # Most likely the inputs don't fit in memory.
+                failure = Cell(peer=False, status="failed", note=str(error).partition("\n")[0])
+                row = Row(workload.name, {each.name: failure for each in contenders if not each.peer})
+            report.rows.append(row)
+            if not console.is_terminal:
+                console.print(str(row))
+            if save:
+                save.write_text(report.to_json() + "\n")
+    return report
