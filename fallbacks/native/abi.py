@@ -1,0 +1,75 @@
+"""The structs and codes of csrc/call.h."""
+
+import ctypes
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+# The request's tensors whose addresses a call passes, in the struct's order.
+ADDRESSED = (
+    *("q", "k", "v", "qv", "q_descale", "k_descale", "v_descale", "sinks", "page_table", "seqused_k"),
+    *("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "cache_batch_idx", "cache_leftpad", "indices", "topk_length"),
+)
+MERGE_ADDRESSED = ("v_a", "s_a", "v_b", "s_b", "v_merged", "s_merged")
+
+ISAS = ("generic", "avx2", "avx512", "amx")
+FORMATS = {
+    torch.bfloat16: 0,
+    torch.float16: 1,
+    torch.float32: 2,
+    torch.float8_e4m3fn: 3,
+    torch.float8_e4m3fnuz: 4,
+    torch.float8_e5m2: 5,
+    torch.float8_e5m2fnuz: 6,
+}
+PACKED_TOKEN_FORMAT = 7
+
+
+class Status(IntEnum):
+    OK = 0
+    BAD_INDEX = 1
+    OUT_OF_MEMORY = 2
+
+
+def _each(kind: Any, *names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names]
+
+
+def _strides_of(*names: str) -> list[tuple[str, Any]]:
+    return [(f"{name}_strides", ctypes.c_int64 * 3) for name in names]
+
+
+class Pool(ctypes.Structure):
+    _fields_ = _each(ctypes.c_void_p, "torch_parallel_for", "gomp_parallel")
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        ("threads", ctypes.c_int64),
+        *_each(ctypes.c_void_p, "out", "lse", "max_logits", *ADDRESSED),
+        ("pool", Pool),
+        *_each(ctypes.c_int64, "isa", "q_format", "kv_format", "out_format", "sinks_format"),
+        *_strides_of("q", "k", "v", "qv", "out", "lse", "indices", "q_descale", "k_descale", "v_descale"),
+        *_each(ctypes.c_int64, "batch", "heads", "kv_heads", "dim", "dim_qv", "dim_v", "queries", "cache_rows"),
+        *_each(ctypes.c_int64, "capacity", "uniform_length", "pages", "page_size", "table_stride", "topk"),
+        *_each(ctypes.c_int64, "window_left", "window_right", "chunk", "flash_mla", "batch_invariant"),
+        *_each(ctypes.c_double, "scale", "softcap", "lse_unit"),
+    )
+
+
+class MergeCall(ctypes.Structure):
+    _fields_ = (
+        ("threads", ctypes.c_int64),
+        *_each(ctypes.c_void_p, *MERGE_ADDRESSED),
+        ("pool", Pool),
+        *_each(ctypes.c_int64, "isa", "v_format", "s_a_format", "s_b_format", "s_merged_format"),
+        *_strides_of(*MERGE_ADDRESSED),
+        *_each(ctypes.c_int64, "tokens", "heads", "dim"),
+        ("lse_unit", ctypes.c_double),
+    )
+
+
+_VERSION = 1
+# What `attn_hal_abi` returns from a build that agrees with this file.
+FINGERPRINT = _VERSION << 32 | ctypes.sizeof(Call) << 16 | ctypes.sizeof(MergeCall)

@@ -1,0 +1,35 @@
+// The kernels, compiled once for each instruction set, and the choice among them.
+#pragma once
+
+#include <cstdint>
+
+#include "call.h"
+#include "schedule.h"
+
+#if defined(__x86_64__)
+#define ATTN_HAL_X86 1
+// Older compilers know neither AVX-512 BF16 nor AMX.
+#if defined(__clang__) ? __clang_major__ >= 12 : __GNUC__ >= 11
+#define ATTN_HAL_X86_BF16 1
+#endif
+#endif
+
+namespace attn_hal {
+
+struct Engine {
+  int64_t (*workspace_bytes)(const Call&, const Schedule&);
+  void (*attend)(const Call&, const Schedule&, const Task&, char* workspace, char* partials);
+  void (*combine)(const Call&, const Combine&, char* partials);
+  void (*merge_states)(const MergeCall&, Span rows);
+};
+
+// The first three multiply in float32, the last two in bfloat16.
+extern const Engine kGenericEngine, kAvx2Engine, kAvx512Engine, kAvx512Bf16Engine, kAmxEngine;
+
+// The best instruction set, no higher than `cap`, that this process may use.
+Isa best_isa(Isa cap);
+
+// `isa` must have come from `best_isa`.
+const Engine& choose_engine(Isa isa, Format result);
+
+}  // namespace attn_hal

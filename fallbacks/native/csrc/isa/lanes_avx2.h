@@ -1,0 +1,44 @@
+// What the vector extension can't say well, for AVX2.
+#pragma once
+
+constexpr int kLanes = 8, kRegisters = 16;
+
+#include "vector_types.h"
+
+ATTN_HAL_INLINE Words load_shorts(const void* from) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+
+ATTN_HAL_INLINE Words load_bytes(const void* from) {
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+}
+
+ATTN_HAL_INLINE void store_shorts(void* to, Words words) {
+  store(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)words), _mm256_extracti128_si256((__m256i)words, 1)));
+}
+
+ATTN_HAL_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+ATTN_HAL_INLINE void store_halves(void* to, Floats values) {
+  store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+ATTN_HAL_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+ATTN_HAL_INLINE bool any_above(Floats values, float limit) { return _mm256_movemask_ps((__m256)(values > limit)); }
+
+ATTN_HAL_INLINE void transpose(Floats (&rows)[kLanes]) {
+  Floats quads[kLanes];
+  ATTN_HAL_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {
+    const __m256 a = _mm256_unpacklo_ps(rows[i], rows[i + 1]), c = _mm256_unpacklo_ps(rows[i + 2], rows[i + 3]);
+    const __m256 b = _mm256_unpackhi_ps(rows[i], rows[i + 1]), d = _mm256_unpackhi_ps(rows[i + 2], rows[i + 3]);
+    quads[i] = _mm256_shuffle_ps(a, c, 0x44);
+    quads[i + 1] = _mm256_shuffle_ps(a, c, 0xee);
+    quads[i + 2] = _mm256_shuffle_ps(b, d, 0x44);
+    quads[i + 3] = _mm256_shuffle_ps(b, d, 0xee);
+  }
+  ATTN_HAL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+  }
+}

@@ -1,0 +1,50 @@
+// What the vector extension can't say well, for AVX-512.
+#pragma once
+
+constexpr int kLanes = 16, kRegisters = 32;
+
+#include "vector_types.h"
+
+ATTN_HAL_INLINE Words load_shorts(const void* from) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
+
+ATTN_HAL_INLINE Words load_bytes(const void* from) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
+
+ATTN_HAL_INLINE void store_shorts(void* to, Words words) { store(to, _mm512_cvtepi32_epi16((__m512i)words)); }
+
+ATTN_HAL_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+ATTN_HAL_INLINE void store_halves(void* to, Floats values) {
+  store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+ATTN_HAL_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+
+ATTN_HAL_INLINE bool any_above(Floats values, float limit) {
+  return _mm512_cmp_ps_mask(values, splat(limit), _CMP_GT_OQ);
+}
+
+// Within each 128 bits first, then among them.
+ATTN_HAL_INLINE void transpose(Floats (&rows)[kLanes]) {
+  __m512i quads[kLanes];
+  ATTN_HAL_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {
+    const __m512i r0 = (__m512i)rows[i], r1 = (__m512i)rows[i + 1], r2 = (__m512i)rows[i + 2], r3 = (__m512i)rows[i + 3];
+    const __m512i a = _mm512_unpacklo_epi32(r0, r1), b = _mm512_unpackhi_epi32(r0, r1);
+    const __m512i c = _mm512_unpacklo_epi32(r2, r3), d = _mm512_unpackhi_epi32(r2, r3);
+    quads[i] = _mm512_unpacklo_epi64(a, c);
+    quads[i + 1] = _mm512_unpackhi_epi64(a, c);
+    quads[i + 2] = _mm512_unpacklo_epi64(b, d);
+    quads[i + 3] = _mm512_unpackhi_epi64(b, d);
+  }
+  ATTN_HAL_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const __m512i a = _mm512_shuffle_i32x4(quads[i], quads[i + 4], 0x44);
+    const __m512i b = _mm512_shuffle_i32x4(quads[i], quads[i + 4], 0xee);
+    const __m512i c = _mm512_shuffle_i32x4(quads[i + 8], quads[i + 12], 0x44);
+    const __m512i d = _mm512_shuffle_i32x4(quads[i + 8], quads[i + 12], 0xee);
+    rows[i] = (Floats)_mm512_shuffle_i32x4(a, c, 0x88);
+    rows[i + 4] = (Floats)_mm512_shuffle_i32x4(a, c, 0xdd);
+    rows[i + 8] = (Floats)_mm512_shuffle_i32x4(b, d, 0x88);
+    rows[i + 12] = (Floats)_mm512_shuffle_i32x4(b, d, 0xdd);
+  }
+}

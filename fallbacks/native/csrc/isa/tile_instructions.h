@@ -1,0 +1,32 @@
+// The AMX instructions. GCC's intrinsics for them don't declare the memory that they touch.
+#pragma once
+
+inline void tile_configure(const TileConfig& config) { __asm__ volatile("ldtilecfg %0" : : "m"(config)); }
+
+inline void tile_release() { __asm__ volatile("tilerelease"); }
+
+template <int Tile>
+ATTN_HAL_INLINE void tile_zero() {
+  __asm__ volatile("tilezero %%tmm%c0" : : "i"(Tile));
+}
+
+template <int Tile>
+ATTN_HAL_INLINE void tile_load(const float* from, int64_t stride) {
+  __asm__ volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+}
+
+// For data that is not wanted again soon, and should not push other data out of L1.
+template <int Tile>
+ATTN_HAL_INLINE void tile_stream(const float* from, int64_t stride) {
+  __asm__ volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+}
+
+template <int Tile>
+ATTN_HAL_INLINE void tile_store(float* to, int64_t stride) {
+  __asm__ volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(Tile) : "memory");
+}
+
+template <int Sum, int Left, int Right>
+ATTN_HAL_INLINE void tile_multiply_add() {
+  __asm__ volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sum), "i"(Left), "i"(Right));
+}

@@ -1,0 +1,161 @@
+// One task: for each tile of keys, each head, each block of rows: scores, softmax, values.
+#pragma once
+
+#include "pack.h"
+#include "product.h"
+#include "results.h"
+#include "softmax.h"
+#include "tiles.h"
+#include "workspace.h"
+
+#ifdef ATTN_HAL_PROFILE  // TUNE
+#define PHASE(n) { const uint64_t now = __rdtsc(); phases_[n] += now - mark_; mark_ = now; }  // TUNE
+#else  // TUNE
+#define PHASE(n)  // TUNE
+#endif  // TUNE
+
+class Attention {
+ public:
+  Attention(const Call& call, const Task& task, const Workspace& workspace)
+      : call_(call), task_(task), rows_(task.rows), space_(workspace), multiplier_(task.rows.count) {}
+
+  void run(char* partials) {
+    TileReader reader(call_, task_);
+    Packer packer(call_, space_, lookahead_);
+    Tile tiles[2];
+    reader.read(tiles[0]);
+    reader.announce(tiles[0], lookahead_);
+    lookahead_.finish();
+    PHASE(0)
+    load_queries();
+    PHASE(1)
+    for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
+      const Tile& tile = tiles[turn];
+      reader.read(tiles[turn ^ 1]);
+      reader.announce(tiles[turn ^ 1], lookahead_);
+      lookahead_.start(rows_.heads * tile.count * (space_.depth + space_.columns) * (rows_.count + 64) / 128 + 1);
+      PHASE(2)
+      for (int64_t head = 0; head < rows_.heads; ++head) {
+        packer.pack(tile, head);
+        PHASE(3)
+        const Softmax softmax = softmax_of(head);
+        for (int64_t row = 0; row < rows_.count; row += kBlockRows) attend_block(tile, softmax, head, row);
+      }
+      lookahead_.finish();
+      PHASE(0)
+    }
+    write_results(partials);
+    PHASE(7)
+#ifdef ATTN_HAL_PROFILE  // TUNE
+    for (int i = 0; i < 8; ++i) __atomic_fetch_add(&attn_hal_tune[16 + i], phases_[i], __ATOMIC_RELAXED);  // TUNE
+#endif  // TUNE
+  }
+
+ private:
+  int64_t slot_of(int64_t head, int64_t row) const { return head * stored_rows(rows_.count) + row; }
+
+  Softmax softmax_of(int64_t head) const { return Softmax(call_, rows_.sequence->batch, rows_.first_head + head); }
+
+  void load_queries() {
+    const Sequence& sequence = *rows_.sequence;
+    const int64_t group = call_.group();
+    for (int64_t row = 0; row < rows_.count; ++row) {
+      const int64_t token = (rows_.first + row) / group, query = sequence.first_query + token;
+      space_.visible[row] = visible_keys(call_, sequence, token);
+      for (int64_t head = 0; head < rows_.heads; ++head) {
+        const int64_t slot = slot_of(head, row), q_head = (rows_.first_head + head - token) * group + rows_.first + row;
+        float* const operands = space_.queries + slot * space_.query_stride;
+        if (call_.dim > 0) {
+          convert(call_.q_format, call_.q + call_.q_strides.offset(sequence.batch, query, q_head), call_.dim, operands);
+        }
+        if (call_.dim_qv > 0) {
+          const char* const qv = call_.qv + call_.qv_strides.offset(sequence.batch, query, q_head);
+          convert(call_.q_format, qv, call_.dim_qv, operands + space_.q_words);
+        }
+        space_.totals[slot] = Floats{};
+        space_.states[slot] = {-kInfinity, -kInfinity};
+      }
+    }
+    std::memset(space_.sums, 0, slot_of(rows_.heads, 0) * space_.sum_stride * sizeof(float));
+  }
+
+  void attend_block(const Tile& tile, const Softmax& softmax, int64_t head, int64_t first_row) {
+    const int64_t rows = std::min(kBlockRows, rows_.count - first_row), slot = slot_of(head, first_row);
+    const Span* const visible = space_.visible + first_row;
+    // Only the part of the tile that some row sees.
+    const int64_t seen_begin = std::max<int64_t>(visible[0].begin - tile.first_key, 0);
+    const int64_t seen_end = std::min(visible[rows - 1].end - tile.first_key, tile.count);
+    if (seen_begin >= seen_end) return;
+    const int64_t begin = seen_begin / kStep * kStep, count = round_up(seen_end, kStep) - begin;
+
+    compute_scores(slot, rows, begin, count, softmax.two_parts());
+    PHASE(4)
+
+    const int64_t origin = tile.first_key + begin, score_stride = space_.score_stride;
+    float* const sums = space_.sums + slot * space_.sum_stride;
+    for (int64_t row = 0; row < rows; ++row) {
+      float* const scores = space_.scores + row * score_stride;
+      softmax.rewrite(scores, space_.qv_scores + (softmax.two_parts() ? row * score_stride : 0), count);
+      softmax.mask(scores, count, {visible[row].begin - origin, std::min(visible[row].end - origin, seen_end - begin)});
+      softmax.follow_peak(scores, count, space_.states[slot + row], space_.totals[slot + row],
+                          sums + row * space_.sum_stride, space_.columns);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      softmax.weigh(space_.scores + row * score_stride, count, space_.states[slot + row], space_.totals[slot + row],
+                    space_.weights + row * space_.weight_stride);
+      lookahead_.spend(10 * count / kLanes);
+    }
+    PHASE(5)
+
+    const float* const values = space_.value_panels + begin / kPerWord * kLanes;
+    multiplier_.multiply({space_.weights, space_.weight_stride, values, space_.value_panel_stride, sums,
+                          space_.sum_stride, rows, space_.columns, count / kPerWord, true},
+                         lookahead_);
+    PHASE(6)
+  }
+
+  void compute_scores(int64_t slot, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
+    const float* const queries = space_.queries + slot * space_.query_stride;
+    const float* const keys = space_.key_panels + begin / kLanes * space_.key_panel_stride;
+    const auto over_depth = [&](int64_t first_word, int64_t words, float* scores) {
+      multiplier_.multiply({queries + first_word, space_.query_stride, keys + first_word * kLanes,
+                            space_.key_panel_stride, scores, space_.score_stride, rows, count, words, false},
+                           lookahead_);
+    };
+    over_depth(0, two_parts ? space_.q_words : space_.depth, space_.scores);
+    if (two_parts) over_depth(space_.q_words, space_.qv_words, space_.qv_scores);
+  }
+
+  void write_results(char* partials) const {
+    for (int64_t head = 0; head < rows_.heads; ++head) {
+      const double unit = softmax_of(head).unit();
+      for (int64_t row = 0; row < rows_.count; ++row) {
+        const int64_t slot = slot_of(head, row);
+        float* const sums = space_.sums + slot * space_.sum_stride;
+        for (int64_t column = 0; column < space_.columns; column += kStep) restore_columns(sums + column);
+        const RowSummary summary{space_.states[slot].reference * unit, lane_sum(space_.totals[slot])};
+        if (task_.split_group < 0) {
+          write_row(call_, rows_, head, row, summary, sums);
+        } else {
+          char* const record = partials + task_.partial_offset + (head * rows_.count + row) * record_bytes(call_);
+          store(record, summary);
+          for (int64_t i = 0; i < space_.columns; i += kLanes) store(record_sums(record) + i, load(sums + i));
+        }
+      }
+    }
+  }
+
+  const Call& call_;
+  const Task& task_;
+  const Rows& rows_;
+  const Workspace space_;
+  Multiplier multiplier_;
+  Lookahead lookahead_;
+#ifdef ATTN_HAL_PROFILE  // TUNE
+  uint64_t phases_[8] = {}, mark_ = __rdtsc();  // TUNE
+#endif  // TUNE
+};
+
+inline void attend(const Call& call, const Schedule& schedule, const Task& task, char* memory, char* partials) {
+  Attention(call, task, Workspace(call, schedule.max_rows, task.tile_keys, memory)).run(partials);
+}

@@ -1,0 +1,6 @@
+// The algorithm, for whichever lanes, operands and multiplier were included before it.
+#pragma once
+
+#include "attend.h"
+#include "merge_states.h"
+#include "results.h"

@@ -1,0 +1,97 @@
+// Turns a row's raw scores into weights, one tile at a time.
+#pragma once
+
+#include "numbers.h"
+#include "workspace.h"
+
+inline float descale_at(const char* descales, const Strides& strides, int64_t batch, int64_t kv_head) {
+  return descales ? load<float>(descales + strides.offset(batch, 0, kv_head)) : 1;
+}
+
+// How the raw scores of one KV head become logits. Usually that is one positive factor, which the exponential absorbs.
+class Softmax {
+ public:
+  Softmax(const Call& call, int64_t batch, int64_t kv_head) : softcap_(call.softcap) {
+    const double scale = call.scale * descale_at(call.q_descale, call.q_descale_strides, batch, kv_head);
+    const double qv_factor = scale * descale_at(call.v_descale, call.v_descale_strides, batch, kv_head);
+    const double factor =
+        call.dim > 0 ? scale * descale_at(call.k_descale, call.k_descale_strides, batch, kv_head) : qv_factor;
+    two_parts_ = call.dim > 0 && call.dim_qv > 0 && factor != qv_factor;
+    rewrites_ = two_parts_ || call.softcap > 0 || !(factor > 1e-30);
+    const double cap = call.softcap > 0 ? call.softcap : 1;
+    factor_ = factor / cap;
+    qv_factor_ = qv_factor / cap;
+    unit_ = rewrites_ ? 1 : factor;
+    to_exponent_ = unit_ * kLog2E;
+    // `max_logits` is read off the reference, which must then be the very highest score.
+    slack_ = call.max_logits ? 0 : kSlackInBits / to_exponent_;
+  }
+
+  // Whether q·k and qv·v have different factors, and so must be computed apart.
+  bool two_parts() const { return two_parts_; }
+
+  // The logit for a score of 1, as `weigh` sees scores.
+  double unit() const { return unit_; }
+
+  ATTN_HAL_INLINE void rewrite(float* scores, const float* qv_scores, int64_t count) const {
+    if (!rewrites_) return;
+    for (int64_t i = 0; i < count; i += kLanes) {
+      Floats logits = load(scores + i) * factor_;
+      if (two_parts_) logits += load(qv_scores + i) * qv_factor_;
+      store(scores + i, softcap_ > 0 ? tanh_of(logits) * softcap_ : logits);
+    }
+  }
+
+  static ATTN_HAL_INLINE void mask(float* scores, int64_t count, Span visible) {
+    if (visible.begin <= 0 && visible.end >= count) return;
+    const int32_t begin = std::clamp<int64_t>(visible.begin, 0, count), end = std::clamp<int64_t>(visible.end, 0, count);
+    static constexpr int32_t kLaneNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const auto hide = [&](int32_t at) {
+      const Ints keys = load<Ints>(kLaneNumbers) + at;
+      store(scores + at, (Words)(keys - begin) < static_cast<uint32_t>(std::max(end - begin, 0)) ? load(scores + at)
+                                                                                                : splat(-kInfinity));
+    };
+    for (int32_t at = 0; at < begin; at += kLanes) hide(at);
+    for (int32_t at = end / kLanes * kLanes; at < count; at += kLanes) hide(at);
+  }
+
+  // Moves the reference if these scores would outgrow it, and scales down what the row has summed so far.
+  ATTN_HAL_INLINE void follow_peak(const float* scores, int64_t count, RowState& state, Floats& total, float* sums,
+                                   int64_t columns) const {
+    Floats first = splat(-kInfinity), second = first;
+    for (int64_t i = 0; i < count; i += kStep) {
+      first = maximum(load(scores + i), first);
+      second = maximum(load(scores + i + kLanes), second);
+    }
+    const Floats peaks = maximum(first, second);
+    if (!any_above(peaks, state.limit)) return;
+    const float peak = lane_max(peaks);
+    if (state.reference > -kInfinity) {
+      const Floats shrink = weight_of(splat((state.reference - peak) * to_exponent_));
+      total *= shrink;
+      for (int64_t i = 0; i < columns; i += kLanes) store(sums + i, load(sums + i) * shrink);
+    }
+    state = {peak, peak + slack_};
+  }
+
+  ATTN_HAL_INLINE void weigh(const float* scores, int64_t count, const RowState& state, Floats& total,
+                             float* weights) const {
+    const Floats reference = splat(state.reference > -kInfinity ? state.reference : 0), factor = splat(to_exponent_);
+    Floats sum{};
+    for (int64_t i = 0; i < count; i += kStep, weights += kStep / kPerWord) {
+      const Floats first = weight_of((load(scores + i) - reference) * factor);
+      const Floats second = weight_of((load(scores + i + kLanes) - reference) * factor);
+      store_weights(weights, first, second);
+      sum += first + second;
+    }
+    total += sum;
+  }
+
+ private:
+  // Weights may reach 2^this before a row is rescaled, which makes rescaling rare.
+  static constexpr float kSlackInBits = 6;
+
+  bool two_parts_, rewrites_;
+  float softcap_, factor_, qv_factor_, to_exponent_, slack_;
+  double unit_;
+};

@@ -1,0 +1,73 @@
+// Finds a task's keys in the cache, a tile at a time. Past this point every layout is a list of addresses.
+#pragma once
+
+#include "lookahead.h"
+
+struct Tile {
+  int64_t first_key, count;
+  const char *k[kMaxTileKeys], *v[kMaxTileKeys];  // Of the task's first head.
+};
+
+class TileReader {
+ public:
+  TileReader(const Call& call, const Task& task) : call_(call), task_(task), next_key_(task.keys.begin) {}
+
+  // Its count is 0 once the keys have run out.
+  void read(Tile& tile) {
+    tile.first_key = next_key_;
+    tile.count = 0;
+    call_.sparse() ? read_indexed(tile) : read_consecutive(tile);
+  }
+
+  void announce(const Tile& tile, Lookahead& lookahead) const {
+    lookahead.clear();
+    if (tile.count == 0) return;
+    const int64_t further_heads = task_.rows.heads - 1;
+    const int64_t k_bytes = further_heads * call_.k_strides.head + row_bytes(call_.kv_format, call_.dim);
+    const int64_t v_bytes = further_heads * call_.v_strides.head + row_bytes(call_.kv_format, call_.dim_v);
+    // MLA's K and V overlap or adjoin, and are then fetched as one.
+    const int64_t gap = reinterpret_cast<intptr_t>(tile.v[0]) - reinterpret_cast<intptr_t>(tile.k[0]);
+    const bool joined = call_.dim > 0 && -v_bytes <= gap && gap <= k_bytes &&
+                        call_.k_strides.token == call_.v_strides.token && call_.k_strides.batch == call_.v_strides.batch;
+    if (joined) {
+      const int64_t bytes = std::max(k_bytes, gap + v_bytes) - std::min<int64_t>(gap, 0);
+      for (int64_t i = 0; i < tile.count; ++i) lookahead.add(gap < 0 ? tile.v[i] : tile.k[i], bytes);
+      return;
+    }
+    for (int64_t i = 0; call_.dim > 0 && i < tile.count; ++i) lookahead.add(tile.k[i], k_bytes);
+    for (int64_t i = 0; i < tile.count; ++i) lookahead.add(tile.v[i], v_bytes);
+  }
+
+ private:
+  ATTN_HAL_INLINE void add(Tile& tile, int64_t page, int64_t slot) const {
+    tile.k[tile.count] = call_.k + call_.k_strides.offset(page, slot, task_.rows.first_head);
+    tile.v[tile.count++] = call_.v + call_.v_strides.offset(page, slot, task_.rows.first_head);
+  }
+
+  void read_consecutive(Tile& tile) {
+    const Sequence& sequence = *task_.rows.sequence;
+    const int64_t count = std::min(task_.tile_keys, task_.keys.end - next_key_), first = sequence.first_key + next_key_;
+    if (call_.page_size == 0) {
+      while (tile.count < count) add(tile, sequence.cache_row, first + tile.count);
+    } else {
+      for (int64_t entry = first / call_.page_size, slot = first % call_.page_size; tile.count < count;) {
+        add(tile, sequence.lookup[entry], slot);
+        if (++slot == call_.page_size) slot = 0, ++entry;
+      }
+    }
+    next_key_ += tile.count;
+  }
+
+  // Indices that name no slot are left out, so nothing needs masking.
+  void read_indexed(Tile& tile) {
+    const int64_t slots = call_.pages * call_.page_size;
+    for (; next_key_ < task_.keys.end && tile.count < task_.tile_keys; ++next_key_) {
+      const int64_t slot = task_.rows.sequence->lookup[next_key_];
+      if (0 <= slot && slot < slots) add(tile, slot / call_.page_size, slot % call_.page_size);
+    }
+  }
+
+  const Call& call_;
+  const Task& task_;
+  int64_t next_key_;
+};

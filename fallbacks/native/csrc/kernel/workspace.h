@@ -1,0 +1,75 @@
+// One thread's scratch memory. Its size depends on head sizes and tile sizes, never on a length.
+#pragma once
+
+#include "numbers.h"
+
+// An odd number of cache lines, so that the rows of a matrix fall in different cache sets.
+constexpr int64_t padded_stride(int64_t words) { return (ceil_div(words, 16) | 1) * 16; }
+
+// Words that hold `count` operands in whole vectors.
+constexpr int64_t words_for(int64_t count) { return round_up(count, kLanes * kPerWord) / kPerWord; }
+
+// The online softmax of one row. Its weights are relative to `reference`, which is near the highest score so far.
+struct RowState {
+  float reference;
+  float limit;  // A score above this moves the reference.
+};
+
+struct Workspace {
+  int64_t q_words, qv_words, depth;  // A score's depth: q's part, then qv's.
+  int64_t columns;                   // Of values, padded.
+  int64_t query_stride, sum_stride, score_stride, weight_stride, key_panel_stride, value_panel_stride, staged_stride;
+
+  float *queries, *sums;  // For each row: its operands, and its weighted sum of values.
+  Floats* totals;         // For each row: its weights, summed lane by lane.
+  RowState* states;
+  Span* visible;
+  float *key_panels, *value_panels;       // One tile of one head.
+  float *scores, *qv_scores, *weights;    // One block of rows against that tile.
+  float *staged_keys, *staged_values;     // `kLanes` rows that had to be converted before packing.
+  char* zeros;                            // Stands in for the keys that pad a tile.
+  int64_t zero_bytes, bytes = 0;
+
+  // With null `memory` it only counts the bytes.
+  Workspace(const Call& call, int64_t rows, int64_t tile_keys, char* memory) : memory_(memory) {
+    q_words = words_for(call.dim);
+    qv_words = words_for(call.dim_qv);
+    depth = q_words + qv_words;
+    columns = round_up(call.dim_v, kStep);
+    query_stride = padded_stride(depth);
+    sum_stride = padded_stride(columns);
+    score_stride = padded_stride(tile_keys);
+    weight_stride = padded_stride(tile_keys / kPerWord);
+    key_panel_stride = padded_stride(depth * kLanes);
+    value_panel_stride = padded_stride(tile_keys / kPerWord * kLanes);
+    staged_stride = padded_stride(std::max(q_words, columns / kPerWord));
+    zero_bytes = row_bytes(call.kv_format, std::max(call.dim, call.dim_v));
+
+    take(zeros, zero_bytes);
+    take(key_panels, tile_keys / kLanes * key_panel_stride);
+    take(value_panels, columns / kLanes * value_panel_stride);
+    take(scores, kBlockRows * score_stride);
+    take(weights, kBlockRows * weight_stride);
+    take(qv_scores, call.dim_qv ? kBlockRows * score_stride : 0);
+    take(staged_keys, kLanes * staged_stride);
+    take(staged_values, kLanes * staged_stride);
+    take(queries, rows * query_stride);
+    take(sums, rows * sum_stride);
+    take(totals, rows);
+    take(states, rows);
+    take(visible, rows);
+  }
+
+ private:
+  template <class Element>
+  void take(Element*& array, int64_t count) {
+    array = memory_ ? reinterpret_cast<Element*>(memory_ + bytes) : nullptr;
+    bytes += round_up(count * sizeof(Element), kCacheLine);
+  }
+
+  char* memory_;
+};
+
+inline int64_t workspace_bytes(const Call& call, const Schedule& schedule) {
+  return Workspace(call, schedule.max_rows, schedule.max_tile_keys, nullptr).bytes;
+}

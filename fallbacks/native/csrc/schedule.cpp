@@ -1,0 +1,162 @@
+// A row's bits depend on its tile size, its block of rows and its key splits, and on nothing else decided here. In
+// batch-invariant mode those three follow from the sequence's own lengths.
+#include "schedule.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace attn_hal {
+extern "C" { __attribute__((visibility("default"))) int64_t attn_hal_tune[32] = {64, 256, 512, 8, 2, 128, 256, 1, 100, 0, 0, 0}; }  // TUNE
+namespace {
+
+// Up to this many rows per KV head, a task's time goes on reading the cache and not on arithmetic.
+constexpr int64_t kNarrowRows = 32;
+constexpr int64_t kMinWideRows = 128;
+#define kMaxRows attn_hal_tune[2]
+// These two keep a task's working set in L2.
+constexpr int64_t kRowStateBytes = 512 << 10;
+#define kTileBytes (attn_hal_tune[6] << 10)
+// Fetching and packing a key costs about as much as this many rows of arithmetic on it.
+constexpr double kKeyCostInRows = 32;
+// A few microseconds: less is not worth waking a thread for.
+constexpr double kMinTaskCost = 1 << 20;
+// Narrow tasks are cheap to split, so there are more of them to even out the threads.
+#define kNarrowTasksPerThread double(attn_hal_tune[3])
+#define kWideTasksPerThread double(attn_hal_tune[4])
+constexpr double kInvariantTasksPerSequence = 32;
+constexpr int64_t kCombineBytes = 64 << 10;
+
+class Scheduler {
+ public:
+  explicit Scheduler(const Call& call) : call_(call), width_(call.dim + call.dim_qv + call.dim_v) {}
+
+  Schedule run(const std::vector<Sequence>& sequences) {
+    for (const Sequence& sequence : sequences) total_cost_ += cost_of(sequence);
+    for (const Sequence& sequence : sequences) {
+      if (sequence.queries > 0) add_sequence(sequence);
+    }
+    std::stable_sort(schedule_.tasks.begin(), schedule_.tasks.end(),
+                     [](const Task& a, const Task& b) { return a.cost > b.cost; });
+    return std::move(schedule_);
+  }
+
+ private:
+  double cost(int64_t keys, int64_t rows, int64_t heads) const {
+    return static_cast<double>(keys + 1) * (rows + kKeyCostInRows) * heads * width_;
+  }
+
+  double cost_of(const Sequence& sequence) const {
+    if (sequence.queries == 0) return 0;
+    const int64_t keys = visible_keys(call_, sequence, sequence.queries / 2).size();
+    return cost(keys, sequence.queries * call_.group(), call_.kv_heads);
+  }
+
+  Span keys_of(const Sequence& sequence, int64_t first_row, int64_t rows) const {
+    return {visible_keys(call_, sequence, first_row / call_.group()).begin,
+            visible_keys(call_, sequence, (first_row + rows - 1) / call_.group()).end};
+  }
+
+  // The most that a task should cost, given the whole batch and the threads.
+  double fair_share(double tasks_per_thread) const {
+    if (call_.threads == 1) return HUGE_VAL;
+    return std::max(total_cost_ / (call_.threads * tasks_per_thread), kMinTaskCost);
+  }
+
+  // The same, for the choices that change a result's bits.
+  double rounding_share(const Sequence& sequence, bool narrow) const {
+    if (!call_.batch_invariant) return fair_share(narrow ? kNarrowTasksPerThread : kWideTasksPerThread);
+    // Sparse prefill has a sequence for each token: plenty to share out, and too many to keep records for.
+    if (call_.max_logits) return HUGE_VAL;
+    return std::max(cost_of(sequence) / kInvariantTasksPerSequence, kMinTaskCost);
+  }
+
+  int64_t row_limit() const {
+    const int64_t row_state = 2 * (call_.dim + call_.dim_qv) + 4 * call_.dim_v;
+    return std::clamp<int64_t>(kRowStateBytes / row_state / kBlockRows * kBlockRows, kBlockRows, kMaxRows);
+  }
+
+  int64_t rows_per_task(const Sequence& sequence, int64_t rows, double share) const {
+    const auto evenly = [rows](int64_t limit) { return round_up(ceil_div(rows, ceil_div(rows, limit)), kBlockRows); };
+    int64_t size = std::min(evenly(row_limit()), rows);
+    while (size > kMinWideRows && cost(keys_of(sequence, rows - size, size).size(), size, 1) > share) {
+      size = evenly(std::max(round_up(size / 2, kBlockRows), kMinWideRows));
+    }
+    return size;
+  }
+
+  int64_t tile_keys(bool narrow) const {
+    if (narrow) return attn_hal_tune[0];
+    return std::clamp<int64_t>(kTileBytes / (2 * width_) / 64 * 64, 128, attn_hal_tune[1]);
+  }
+
+  // Where a token's heads lie side by side, a narrow task takes many of them and so reads memory in long runs.
+  int64_t adjacent_heads(int64_t rows, int64_t tile) const {
+    const int64_t k_bytes = row_bytes(call_.kv_format, call_.dim), v_bytes = row_bytes(call_.kv_format, call_.dim_v);
+    if (std::max(call_.k_strides.head, call_.v_strides.head) > k_bytes + v_bytes) return 1;
+    const int64_t fitting = std::min(kTileBytes / (tile * (k_bytes + v_bytes)), row_limit() / stored_rows(rows));
+    return ceil_div(call_.kv_heads, ceil_div(call_.kv_heads, std::max<int64_t>(fitting, 1)));
+  }
+
+  // Every split writes a record for each row, which must stay small beside the keys that it reads.
+  int64_t min_split_keys(int64_t rows) const {
+    const int64_t keys = std::max<int64_t>(attn_hal_tune[5], 8 * rows);
+    return call_.batch_invariant ? std::max(keys, std::clamp<int64_t>(32 * rows, 256, 1024)) : keys;
+  }
+
+  void add_sequence(const Sequence& sequence) {
+    const int64_t all_rows = sequence.queries * call_.group();
+    const bool narrow = all_rows <= kNarrowRows;
+    const double share = rounding_share(sequence, narrow);
+    const int64_t step = rows_per_task(sequence, all_rows, share), tile = tile_keys(narrow);
+    for (int64_t first = 0; first < all_rows; first += step) {
+      const int64_t rows = std::min(step, all_rows - first);
+      const Span keys = keys_of(sequence, first, rows);
+      int64_t heads = narrow ? adjacent_heads(rows, tile) : 1;
+      const int64_t heads_costed = narrow && call_.batch_invariant ? call_.kv_heads : heads;
+      const auto wanted = static_cast<int64_t>(std::ceil(cost(keys.size(), rows, heads_costed) / share - 0.05));
+      const int64_t splits = std::max<int64_t>(std::min(wanted, keys.size() / min_split_keys(rows)), 1);
+      const int64_t split_keys = round_up(std::max<int64_t>(ceil_div(keys.size(), splits), 1), tile);
+      while (heads > 1 && cost(std::min(split_keys, keys.size()), rows, heads) > fair_share(0.9)) {
+        heads = ceil_div(heads, 2);
+      }
+      for (int64_t head = 0; head < call_.kv_heads; head += heads) {
+        add_tasks({&sequence, head, std::min(heads, call_.kv_heads - head), first, rows}, keys, split_keys, tile);
+      }
+    }
+  }
+
+  void add_tasks(const Rows& rows, Span keys, int64_t split_keys, int64_t tile) {
+    schedule_.max_rows = std::max(schedule_.max_rows, rows.heads * stored_rows(rows.count));
+    schedule_.max_tile_keys = std::max(schedule_.max_tile_keys, tile);
+    const int64_t splits = ceil_div(keys.size(), split_keys);
+    if (splits <= 1) {
+      schedule_.tasks.push_back({rows, keys, tile, -1, 0, cost(keys.size(), rows.count, rows.heads)});
+      return;
+    }
+    const int64_t group = schedule_.split_groups++, records = rows.heads * rows.count;
+    const int64_t step = ceil_div(kCombineBytes, splits * record_bytes(call_));
+    for (int64_t record = 0; record < records; record += step) {
+      const Span some{record, std::min(record + step, records)};
+      schedule_.combines.push_back({rows, some, group, splits, schedule_.partial_bytes});
+    }
+    for (int64_t begin = keys.begin; begin < keys.end; begin += split_keys) {
+      const Span part{begin, std::min(begin + split_keys, keys.end)};
+      const double part_cost = cost(part.size(), rows.count, rows.heads);
+      schedule_.tasks.push_back({rows, part, tile, group, schedule_.partial_bytes, part_cost});
+      schedule_.partial_bytes += records * record_bytes(call_);
+    }
+  }
+
+  const Call& call_;
+  const int64_t width_;  // Multiply-adds for one row and one key.
+  double total_cost_ = 0;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+Schedule make_schedule(const Call& call, const std::vector<Sequence>& sequences) {
+  return Scheduler(call).run(sequences);
+}
+
+}  // namespace attn_hal

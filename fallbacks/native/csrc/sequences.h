@@ -1,0 +1,46 @@
+// Where each sequence's queries and keys lie, and which keys each query sees.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "call.h"
+
+namespace attn_hal {
+
+struct Span {
+  int64_t begin, end;
+
+  int64_t size() const { return std::max<int64_t>(end - begin, 0); }
+};
+
+// In a sparse call every query token is a sequence of its own, and its keys are the entries of its indices.
+struct Sequence {
+  int64_t batch;
+  int64_t first_query, queries;
+  int64_t padding;  // Query rows after the used ones.
+  int64_t first_key, keys;
+  int64_t cache_row;
+  const int32_t* lookup;  // Its row of the page table, or its indices.
+};
+
+// False if a length, offset or page number is out of range. After true, no kernel need check anything.
+bool read_sequences(const Call& call, std::vector<Sequence>& sequences);
+
+// Neither end ever falls from one query to the next.
+inline Span visible_keys(const Call& call, const Sequence& sequence, int64_t query) {
+  const int64_t position = query + sequence.keys - sequence.queries;
+  int64_t begin = 0, end = sequence.keys;
+  if (call.window_left >= 0) begin = std::max(begin, position - call.window_left);
+  if (call.window_right >= 0) end = std::min(end, position + call.window_right + 1);
+  if (call.chunk > 0) {
+    if (position < 0) return {0, 0};
+    const int64_t chunk_begin = position - position % call.chunk;
+    begin = std::max(begin, chunk_begin);
+    end = std::min(end, chunk_begin + call.chunk);
+  }
+  return {begin, std::max<int64_t>(end, 0)};
+}
+
+}  // namespace attn_hal

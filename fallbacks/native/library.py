@@ -1,0 +1,54 @@
+"""Loads the compiled kernels, and finds torch's threads for them."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from attn_hal.fallbacks.native import abi
+
+PATH = Path(__file__).with_name("kernels.cpu.so")
+_REBUILD = (
+    "reinstall attn-hal with a C++17 compiler on PATH, or in a checkout run `python setup.py build_ext --inplace`"
+)
+
+
+@dataclass(frozen=True)
+class Library:
+    isa: str
+    pool: abi.Pool
+    attend: Callable[[bytes], int]
+    merge_states: Callable[[bytes], None]
+
+
+def _torch_symbol(name: str) -> int | None:
+    """Its address in libtorch_cpu or in a library that that has loaded."""
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        with suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(str(path))[name], ctypes.c_void_p).value
+    return None
+
+
+@functools.cache
+def load(path: Path, isa_cap: str | None) -> Library | str:
+    """The kernels for the best instruction set up to the cap, or why there are none."""
+    if not path.exists():
+        return f"its C++ kernels were not built (no compiler, or it failed): {_REBUILD}"
+    try:
+        library = ctypes.CDLL(str(path))
+        fingerprint, best_isa = library.attn_hal_abi, library.attn_hal_best_isa
+        attend, merge_states = library.attn_hal_attend, library.attn_hal_merge_states
+    except (OSError, AttributeError) as error:
+        return f"its C++ kernels failed to load ({error}): {_REBUILD}"
+    fingerprint.restype = best_isa.restype = attend.restype = ctypes.c_int64
+    merge_states.restype = None
+    if fingerprint() != abi.FINGERPRINT:
+        return f"its C++ kernels were built from another version of attn-hal: {_REBUILD}"
+    isa = abi.ISAS[best_isa(ctypes.c_int64(abi.ISAS.index(isa_cap or "amx")))]
+    # torch exports the first from 2.10. Before that, its OpenMP runtime serves.
+    pool = abi.Pool(_torch_symbol("torch_parallel_for"), _torch_symbol("GOMP_parallel"))
+    return Library(isa, pool, attend, merge_states)
