@@ -1,10 +1,11 @@
 """The overrides in force: who may be asked, and in what mode."""
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from attn_hal.hal import registry
 from attn_hal.hal.provider import Kernel, Planner, Provider
@@ -21,7 +22,7 @@ class Policy:
     batch_invariant_override: bool | None = None
     explaining: bool = False
     choices: dict[Signature, tuple[Provider, Kernel | Planner]] = field(default_factory=dict)
-    kernels: dict[Hashable, Kernel] = field(default_factory=dict)
+    kernels: dict[Hashable, tuple[tuple[Callable[[Any], bool], Kernel], ...]] = field(default_factory=dict)
 
     @property
     def batch_invariant(self) -> bool:
@@ -32,7 +33,7 @@ class Policy:
         """The order that the user asked for; empty where the default applies."""
         if self.names:
             return self.names
-        environment, known = settings(), registry.default_order()
+        environment, known = settings(), registry.names()
         require_known("ATTN_HAL_PROVIDERS", environment.providers, known)
         require_known("ATTN_HAL_MLA_PROVIDERS", environment.mla_providers, known)
         require_known("ATTN_HAL_DISABLE", environment.disable, known)
@@ -71,8 +72,8 @@ def use(*providers: str, batch_invariant: bool | None = None) -> Iterator[None]:
         raise TypeError(f"batch_invariant is {batch_invariant!r}, expected a bool")
     names = split_names(providers)
     if not names and (providers or batch_invariant is None):
-        raise ValueError(f"use() got no provider, expected some of: {', '.join(registry.default_order())}")
-    require_known("use()", names, registry.default_order())
+        raise ValueError(f"use() got no provider, expected some of: {', '.join(registry.names())}")
+    require_known("use()", names, registry.names())
     outer = current.get()
     mode = outer.batch_invariant_override if batch_invariant is None else batch_invariant
     with in_force(_policy(names or outer.names, mode)):

@@ -3,9 +3,11 @@
 import functools
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
-from attn_hal.detect import KINDS
+import torch
+
+from attn_hal.detect import KINDS, DeviceInfo, probe
 
 CPU_ISAS = ("amx", "avx512", "avx2", "generic")
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -23,6 +25,9 @@ class Settings:
     log: bool = False
     check: bool = False
     batch_invariant: bool = False
+
+
+VARIABLES = tuple(f"ATTN_HAL_{field.name.upper()}" for field in fields(Settings))
 
 
 def split_names(texts: Iterable[str]) -> tuple[str, ...]:
@@ -67,3 +72,8 @@ def parse(environment: Mapping[str, str]) -> Settings:
 def settings() -> Settings:
     """The process's settings, read at the first call."""
     return parse(os.environ)
+
+
+def device_info(device: torch.device) -> DeviceInfo:
+    """What the probe says of a device, corrected by ATTN_HAL_DEVICE."""
+    return probe(device, settings().device)

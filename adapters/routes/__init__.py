@@ -1,0 +1,1 @@
+"""The rules of each family of vendor kernels. Several packages ship the same kernels under other argument names."""

@@ -1,0 +1,86 @@
+"""What all generations of FlashAttention share.
+
+They weigh a masked value by 0 and still add it, so a NaN in any slot that they load reaches the output. Each route
+therefore serves only the layouts in which its kernel loads nothing past a length or behind a window.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from attn_hal.adapters.base import Route
+from attn_hal.hal.provider import Kernel
+from attn_hal.hal.request import FLASH_ATTN_OPS, Request
+from attn_hal.hal.signature import Feature, Signature
+
+COMMON_FEATURES = frozenset({
+    Feature.PACKED_Q, Feature.PACKED_KV, Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL, Feature.SOFTCAP,
+    Feature.SINKS, Feature.LSE,
+})  # fmt: skip
+_MAX_SPLITS = 128
+
+
+class FlashAttention(Route):
+    ops = FLASH_ATTN_OPS
+    wide_offsets: ClassVar[bool] = False  # whether it is known to address a cache with 64 bits
+
+    @abstractmethod
+    def kernel_refusals(self, signature: Signature) -> Iterator[str]:
+        """Those of this generation."""
+
+    @abstractmethod
+    def attention(self, request: Request) -> Kernel:
+        """As `launcher`, but without the sinks. It must return the LSE where `needs_lse`."""
+
+    def refusals(self, signature: Signature) -> Iterator[str]:
+        features = signature.features
+        if not signature.aligned:
+            yield "needs q, k and v aligned to 16 bytes"
+        if signature.huge_batch:
+            yield "takes at most 65,535 sequences"
+        if signature.wide_offsets and not self.wide_offsets:
+            yield "is not known to be right on offsets past 2**31"
+        if packed_keys(signature) and Feature.SEQUSED_K in features:
+            yield "would read the packed keys that seqused_k leaves out"
+        if {Feature.PAGED, Feature.BATCH_IDX} <= features:
+            yield "takes cache_batch_idx only without a page_table"
+        if Feature.SINKS in features and signature.single_query:
+            yield "sinks take launches of their own, which is too slow for decode"
+        yield from self.kernel_refusals(signature)
+
+    def launcher(self, request: Request) -> Kernel:
+        attend = self.attention(request)
+        return attend if request.sinks is None else lambda each: _join_sinks(each, *attend(each))
+
+
+def packed_keys(signature: Signature) -> bool:
+    return Feature.PACKED_KV in signature.features and signature.page_size is None
+
+
+def mixed_packing_refusals(signature: Signature) -> Iterator[str]:
+    if packed_keys(signature) and Feature.PACKED_Q not in signature.features:
+        yield "takes cu_seqlens_k only with cu_seqlens_q"
+
+
+def needs_lse(request: Request) -> bool:
+    return request.return_lse or request.sinks is not None
+
+
+def split_hint(request: Request) -> int:
+    return min(max(int(request.num_splits), 0), _MAX_SPLITS)
+
+
+def score_options(request: Request) -> dict[str, Any]:
+    """The keywords that every generation spells alike. The scale is always given, since their defaults differ."""
+    return {"softmax_scale": request.scale, "causal": request.window[1] == 0, "softcap": float(request.softcap)}
+
+
+def _join_sinks(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor | None]:
+    """FA3's own sinks are missing from an empty row's LSE, and overflow where they lie far above every score."""
+    assert request.sinks is not None
+    sinks = request.sinks.unsqueeze(1)
+    out.mul_((lse - sinks).sigmoid_().nan_to_num_(0).transpose(-1, -2).unsqueeze(-1))
+    return out, torch.logaddexp(lse, sinks.float()) if request.return_lse else None

@@ -1,0 +1,213 @@
+"""FlashMLA. Its releases and forks share names but not signatures, so the signatures tell them apart."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from attn_hal.adapters import operands
+from attn_hal.adapters.base import Route, dtype_refusals, entry_point, parameters
+from attn_hal.adapters.packages import Unusable
+from attn_hal.detect import DeviceInfo
+from attn_hal.hal.provider import Kernel
+from attn_hal.hal.request import FLASH_MLA_OPS, Op, Request
+from attn_hal.hal.signature import Feature, Signature
+
+_PAGE_SIZE = 64
+_DECODE = ("q", "k_cache", "block_table", "cache_seqlens", "head_dim_v", "tile_scheduler_metadata", "num_splits")
+_SPARSE_HEADS = (64, 128)
+_TOPK_STEPS = {Op.SPARSE_DECODE: 64, Op.SPARSE_PREFILL: 128}
+_HYGON_FP8_NAMES = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+
+
+class FlashMla(Route):
+    label = "FlashMLA"
+    ops = FLASH_MLA_OPS
+    families: ClassVar[tuple[str, ...]] = ("sm90", "sm100")
+    features = frozenset({
+        Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL, Feature.LSE, Feature.LOG2, Feature.SINKS,
+        Feature.TOPK_LENGTH, Feature.PACKED_FP8_KV, Feature.FP8_KV, Feature.K_DESCALE,
+    })  # fmt: skip
+    always_log2: ClassVar[bool] = False  # whether sparse prefill stayed in base 2 after it gained attn_sink
+
+    def __init__(self, device: DeviceInfo) -> None:
+        super().__init__(device)
+        self._function = functools.cache(self._find)
+        takes = parameters(getattr(self.module, "flash_mla_with_kvcache", None))
+        # vLLM's fork has the new keyword too, but kept the old kernels; `out` is its own.
+        if "enable_batch_invariant" in takes and "use_legacy" not in takes and "out" not in takes:
+            raise Unusable("this release has dropped dense decode, head size 576 and the 656-byte cache")
+
+    def _find(self, op: Op, quantized: bool = False) -> Callable[..., Any]:
+        """One function at a time, so that a missing name costs only its own calls."""
+        name, keywords = "flash_mla_with_kvcache", (*_DECODE, "softmax_scale", "causal")
+        if op is Op.SPARSE_PREFILL:
+            old_name = hasattr(self.module, "flash_mla_sparse_prefill")
+            name = "flash_mla_sparse_prefill" if old_name else "flash_mla_sparse_fwd"
+            keywords = ("q", "kv", "indices", "sm_scale", "d_v")
+        elif op is Op.SPARSE_DECODE:
+            keywords += ("is_fp8_kvcache", "indices")
+        elif quantized:
+            name, keywords = f"{name}_quantization", (*keywords, "k_scale", "kv_cache_dtype")
+        function = entry_point(self.module, name, *keywords)
+        return functools.partial(function, use_legacy=True) if "use_legacy" in parameters(function) else function
+
+    @functools.cached_property
+    def _planner(self) -> tuple[Callable[..., Any], int]:
+        """The function that plans a decode, and how many arguments it takes: none where the plan is an object."""
+        hygon = "get_mla_decoding_metadata_dense_fp8"
+        use_hygon = self.device.kind == "dcu" and hasattr(self.module, hygon)
+        function = entry_point(self.module, hygon if use_hygon else "get_mla_metadata")
+        try:
+            inspect.signature(function).bind()
+        except TypeError:
+            return function, len(parameters(function))
+        return function, 0
+
+    def refusals(self, signature: Signature) -> Iterator[str]:
+        if (signature.dim, signature.dim_v, signature.kv_heads) != (576, 512, 1):
+            yield "takes only head sizes 576/512 and one KV head"
+        if signature.page_size not in (None, _PAGE_SIZE):
+            yield f"page size {signature.page_size} is not {_PAGE_SIZE}"
+        if not signature.aligned:
+            yield "needs q and the cache aligned to 16 bytes"
+        if signature.op is not Op.SPARSE_PREFILL and self._planner and signature.large_batch:
+            yield "plans for at most 4,096 sequences"
+        yield from self._dense_refusals(signature) if signature.op is Op.MLA else self._sparse_refusals(signature)
+
+    def _dense_refusals(self, signature: Signature) -> Iterator[str]:
+        dcu, features = self.device.kind == "dcu", signature.features
+        if self.device.family == "sm100":
+            yield "has no dense decode on SM100"
+        if Feature.SINKS in features:
+            yield "takes attn_sink only with indices"
+        if dcu and (signature.wide_offsets or not signature.contiguous_kv):
+            yield "is not known to be right on a sliced cache, or on offsets past 2**31"
+        quantized = dcu and Feature.FP8_KV in features
+        self._function(Op.MLA, quantized)
+        if not quantized:
+            yield from dtype_refusals(signature)
+            if Feature.K_DESCALE in features and Feature.FP8_KV not in features:
+                yield "ignores descale_k on a 16-bit cache"
+        elif signature.kv_dtype not in _HYGON_FP8_NAMES:
+            yield f"has no name for {signature.kv_dtype}, and would decode it as another FP8 type"
+        elif signature.q_dtype not in (torch.bfloat16, torch.float16):
+            yield f"q is {signature.q_dtype}, not a 16-bit type"
+
+    def _sparse_refusals(self, signature: Signature) -> Iterator[str]:
+        op, features = signature.op, signature.features
+        if self.device.kind == "dcu":
+            raise Unusable("has no sparse kernel that we know of on DCU")
+        takes = parameters(self._function(op))
+        if op is Op.SPARSE_PREFILL:
+            yield from dtype_refusals(signature, (torch.bfloat16,))
+        elif signature.q_dtype != torch.bfloat16 or Feature.PACKED_FP8_KV not in features:
+            yield "takes only a bfloat16 q on the 656-byte cache"
+        if Feature.K_DESCALE in features:
+            yield "ignores descale_k with indices"
+        if op is Op.SPARSE_DECODE and not signature.contiguous_kv:
+            yield "needs a contiguous cache"
+        if signature.heads not in _SPARSE_HEADS:
+            yield f"has {signature.heads} heads, not 64 or 128"
+        if (signature.topk or 0) % _TOPK_STEPS[op]:
+            yield f"topk {signature.topk} is not a multiple of {_TOPK_STEPS[op]}"
+        if Feature.SINKS in features and "attn_sink" not in takes:
+            yield "this release takes no attn_sink"
+        # Decode asserts on it with the 656-byte cache, and SM100's prefill reads the keys that it leaves out.
+        right_with_lengths = op is Op.SPARSE_PREFILL and self.device.family == "sm90" and "topk_length" in takes
+        if Feature.TOPK_LENGTH in features and not right_with_lengths:
+            yield "takes topk_length only in sparse prefill on SM90, and not in every release"
+
+    def launcher(self, request: Request) -> Kernel:
+        if request.op is Op.MLA:
+            return self._dense(request)
+        return self._sparse_decode(request) if request.op is Op.SPARSE_DECODE else self._sparse_prefill(request)
+
+    def _dense(self, request: Request) -> Kernel:
+        (make_plan, arity), (_, queries, heads, _) = self._planner, request.query.shape
+        sizes = (queries * heads, 1, heads)[: arity - 1]
+        scale, causal, device = request.scale, bool(request.causal), request.query.device
+        fp8_name = _HYGON_FP8_NAMES.get(request.cache.dtype)
+        decode = self._function(Op.MLA, fp8_name is not None)
+        if fp8_name is not None:
+            one = operands.Constant(lambda: torch.ones(1, dtype=torch.float32, device=device), device)
+
+        def launch(each: Request) -> tuple[Any, ...]:
+            # The caller's plan may be anybody's, or for other lengths.
+            plan, splits = make_plan(each.seqused_k, *sizes) if arity else make_plan()
+            quantization = {}
+            if fp8_name is not None:
+                k_scale = one() if each.k_descale is None else each.k_descale.as_strided((1,), (1,))
+                quantization = {"k_scale": k_scale, "kv_cache_dtype": fp8_name}
+            out, lse = decode(
+                q=each.q, k_cache=each.k, block_table=each.page_table, cache_seqlens=each.seqused_k, head_dim_v=512,
+                tile_scheduler_metadata=plan, num_splits=splits, softmax_scale=scale, causal=causal, **quantization,
+            )  # fmt: skip
+            return out.contiguous(), lse
+
+        return launch
+
+    def _sparse_decode(self, request: Request) -> Kernel:
+        assert request.indices is not None
+        (make_plan, arity), (batch, queries, heads, _) = self._planner, request.query.shape
+        topk, slots, device = request.indices.shape[-1], request.cache.shape[0] * _PAGE_SIZE, request.query.device
+
+        def plan() -> dict[str, Any]:
+            """It depends on the shapes alone. Older releases want a table and lengths, and read neither."""
+            lengths = torch.full((batch,), topk, dtype=torch.int32, device=device) if arity else None
+            schedule, splits = make_plan(lengths, queries * heads, 1, heads, True, topk) if arity else make_plan()
+            table = None if lengths is None else lengths.unsqueeze(1)
+            return dict(zip(_DECODE[2:], (table, lengths, 512, schedule, splits), strict=True))
+
+        planned, extras = operands.Constant(plan, device), _sparse_extras(request)
+        none = operands.Constant(lambda: torch.full((), -1, dtype=torch.int32, device=device), device)
+        decode = functools.partial(
+            self._function(Op.SPARSE_DECODE), softmax_scale=request.scale, causal=False, is_fp8_kvcache=True
+        )
+
+        def launch(each: Request) -> tuple[Any, ...]:
+            # The kernel follows any index but -1, even past the end of the cache.
+            given = each.indices
+            assert given is not None
+            indices = torch.where(given < slots, given, none()).contiguous()
+            out, lse = decode(q=each.q, k_cache=each.k, indices=indices, **planned(), **extras(each))
+            return out, lse
+
+        return launch
+
+    def _sparse_prefill(self, request: Request) -> Kernel:
+        assert request.indices is not None
+        prefill, extras, scale = self._function(Op.SPARSE_PREFILL), _sparse_extras(request), request.scale
+        gives_log2 = self.always_log2 or "attn_sink" not in parameters(prefill)
+        factor = math.log(2) ** (gives_log2 - request.log2_lse)
+        in_place = request.indices.is_contiguous() and request.indices.data_ptr() % 16 == 0
+
+        def launch(each: Request) -> tuple[Any, ...]:
+            assert each.indices is not None
+            indices = each.indices if in_place else each.indices.clone(memory_format=torch.contiguous_format)
+            out, max_logits, lse = prefill(
+                q=each.q, kv=each.k, indices=indices, sm_scale=scale, d_v=512, **extras(each)
+            )
+            if gives_log2:  # Those releases also give an empty row -inf.
+                lse = lse.nan_to_num_(math.nan, math.inf, math.inf)
+            return (out, max_logits, lse) if factor == 1 else (out, max_logits.mul_(factor), lse.mul_(factor))
+
+        return launch
+
+
+def _sparse_extras(request: Request) -> Callable[[Request], dict[str, Tensor]]:
+    """Only the keywords in use, since older releases take neither."""
+    has_sinks, has_lengths = request.sinks is not None, request.topk_length is not None
+    topk = 0 if request.indices is None else request.indices.shape[-1]
+
+    def extras(each: Any) -> dict[str, Tensor]:
+        keywords = {"attn_sink": each.sinks.float()} if has_sinks else {}
+        if has_lengths:
+            keywords["topk_length"] = each.topk_length.clamp(0, topk)
+        return keywords
+
+    return extras

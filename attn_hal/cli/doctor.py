@@ -1,0 +1,129 @@
+"""`attn-hal doctor`."""
+
+import json
+import os
+import platform
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import attn_hal
+from attn_hal.cli.options import AsJson, Devices, pick_devices, usage_errors
+from attn_hal.conformance import Merge, cases
+from attn_hal.detect import visible_devices
+from attn_hal.hal import registry
+from attn_hal.hal.dispatch import explain
+from attn_hal.hal.resolver import DISABLED, obstacle_of
+from attn_hal.hal.settings import VARIABLES, device_info, settings
+
+# As SGLang calls them for a Llama-shaped or a DeepSeek-shaped model.
+_DECODE = replace(cases.DECODE, heads=32, kv_heads=8, dim=128, k_lens=(9, 1, 20), page_size=1, lse=False)
+_EXTEND = replace(_DECODE, q_lens=(5, 1, 9))
+_TYPICAL_CALLS: dict[str, cases.Spec] = {
+    "decode, page 1": _DECODE,
+    "decode, page 64": replace(_DECODE, page_size=64, packed_q=False),
+    "decode, window and sinks": replace(_DECODE, dim=64, window=(127, 0), sinks=torch.bfloat16),
+    "decode, FP8 cache": replace(_DECODE, cache_dtype=torch.float8_e4m3fn, descales="kv"),
+    "extend": _EXTEND,
+    "varlen prefill": replace(cases.PREFILL, heads=32, kv_heads=8, dim=128, lse=False),
+    "MLA through qv": replace(cases.ABSORBED, lse=False),
+    "MLA decode": cases.LATENT,
+    "MLA decode, FP8 cache": replace(cases.LATENT, cache_dtype=torch.float8_e4m3fn, descales="k"),
+    "sparse decode": cases.SPARSE_DECODE,
+    "sparse prefill": cases.SPARSE_PREFILL,
+    "merge": Merge(),
+}
+_READY = "ready"
+
+
+def doctor(devices: Devices = None, as_json: AsJson = False) -> None:
+    """Show the devices, each provider's version and state, who serves each typical call, and why the others don't."""
+    with usage_errors():
+        examined = pick_devices(devices)
+    report = {
+        "versions": {
+            "attn_hal": attn_hal.__version__,
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+        },
+        "settings": {name: value for name, value in sorted(os.environ.items()) if name.startswith("ATTN_HAL_")},
+        "notes": _notes(),
+        "devices": [_describe(device) | _examine(device) if device in examined else _describe(device)
+                    for device in (examined if devices else visible_devices())],
+    }  # fmt: skip
+    if as_json:
+        typer.echo(json.dumps(report, indent=2))
+    else:
+        _print(report)
+
+
+def _notes() -> list[str]:
+    strangers = sorted(name for name in os.environ if name.startswith("ATTN_HAL_") and name not in VARIABLES)
+    notes = [f"{name} is not one of the library's settings" for name in strangers]
+    kind = settings().device
+    if kind and all(device_info(device).kind != kind for device in visible_devices()):
+        notes.append(f"ATTN_HAL_DEVICE={kind} fits no device that torch sees")
+    return notes
+
+
+def _describe(device: torch.device) -> dict[str, Any]:
+    info = device_info(device)
+    fp8 = [str(dtype).removeprefix("torch.") for dtype in info.fp8_dtypes]
+    return {"device": str(device), **asdict(replace(info, fp8_dtypes=())), "fp8_dtypes": fp8}
+
+
+def _examine(device: torch.device) -> dict[str, Any]:
+    calls = {}
+    for label, spec in _TYPICAL_CALLS.items():
+        call = spec.build(device)
+        explanation = explain(call.callable, **call.arguments)
+        calls[label] = {"provider": explanation.provider, "refusals": explanation.refusals}
+    return {"providers": {name: _state(name, device) for name in registry.default_order()}, "calls": calls}
+
+
+def _state(name: str, device: torch.device) -> dict[str, str | None]:
+    if name in settings().disable:
+        return {"version": None, "state": DISABLED}
+    named, provider = name in (*settings().providers, *settings().mla_providers), registry.load(name)
+    try:
+        version = None if isinstance(provider, str) else provider.version()
+    except Exception as error:
+        version = f"unknown ({type(error).__name__})"
+    return {"version": version and str(version), "state": obstacle_of(name, device, named) or _READY}
+
+
+def _print(report: dict[str, Any]) -> None:
+    console = Console(highlight=False, markup=False)
+    console.print(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
+    for line in [*(f"{name}={value}" for name, value in report["settings"].items()), *report["notes"]]:
+        console.print(line, soft_wrap=True)
+    for device in report["devices"]:
+        facts = [device["kind"], device["arch"], f"{device['cores']} cores"]
+        facts += [f"{device['shared_memory'] // 1024} KiB shared memory"] * bool(device["shared_memory"])
+        console.print(f"\n{device['device']}: {device['name']}", style="bold")
+        console.print("\n".join([", ".join(facts + device["fp8_dtypes"]), *device["notes"]]), soft_wrap=True)
+        if "providers" in device:
+            console.print(_providers_table(device["providers"]), _calls_table(device["calls"], device["providers"]))
+
+
+def _providers_table(providers: dict[str, Any]) -> Table:
+    table = Table("provider", "version")
+    table.add_column("state", overflow="fold")
+    for name, each in providers.items():
+        table.add_row(name, Text(each["version"] or ""), Text(each["state"], "green" * (each["state"] == _READY)))
+    return table
+
+
+def _calls_table(calls: dict[str, Any], providers: dict[str, Any]) -> Table:
+    table = Table("call", "served by")
+    table.add_column("why not the ready providers before it", overflow="fold")
+    for label, call in calls.items():
+        refusals = {name: why for name, why in call["refusals"].items() if providers[name]["state"] == _READY}
+        reasons = "\n".join(f"{name}: {'; '.join(why)}" for name, why in refusals.items())
+        table.add_row(label, call["provider"] or Text("nobody", "bold red"), Text(reasons))
+    return table
