@@ -45,7 +45,8 @@ def checked_spans(request: Request) -> list[Span]:
     """The sequences of a request that is not sparse, once they are known to lie inside its tensors."""
     q_starts, q_lens = _segments(request, "cu_seqlens_q", "q" if request.q is not None else "qv")
     q_lens = _bounded(request, "seqused_q", q_lens, "the sequence's rows of q") or q_lens
-    new_starts = new_lens = [0] * request.batch
+    new_lens = [0] * request.batch
+    new_starts: Sequence[int] = new_lens
     if request.v_new is not None:
         new_starts, new_lens = _segments(request, "cu_seqlens_k_new", "v_new")
     rows = _rows(request)

@@ -59,6 +59,11 @@ def public_name(op: Op, field: str) -> str:
     return _PUBLIC_NAMES.get(op, {}).get(field, field)
 
 
+def refuse_gradient(op: Op, field: str) -> NoReturn:
+    advice = "call it under torch.no_grad() or torch.inference_mode()"
+    raise UnsupportedError(f"{public_name(op, field)} requires grad, but attn_hal has no backward pass: {advice}")
+
+
 class _Arguments:
     """Checks fields of one request, naming them as its caller does."""
 
@@ -82,8 +87,7 @@ class _Arguments:
             if value.device != first[1].device:
                 self.fail(field, f"is on {value.device}, expected {first[1].device} like {first[0]}")
             if value.requires_grad and torch.is_grad_enabled():
-                advice = "call it under torch.no_grad() or torch.inference_mode()"
-                self.fail(field, f"requires grad, but attn_hal has no backward pass: {advice}", UnsupportedError)
+                refuse_gradient(self.op, field)
 
     def required(self, field: str, shape: Shape, dtypes: Sequence[torch.dtype], why: str = "") -> Tensor:
         tensor: Tensor | None = getattr(self.request, field)

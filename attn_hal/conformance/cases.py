@@ -42,8 +42,7 @@ def _case(feature: str, name: str, base: Spec, /, known: Any = None, strict: boo
 
 def _ramp(feature: str, name: str, queries: int, k_lens: tuple[int, ...], known: Any, **changes: Any) -> Case:
     """With q = 0 and V[j] = j + 1, a row's output is 1 more than the mean of the positions that it sees."""
-    lengths = {"q_lens": (queries,) * len(k_lens), "k_lens": k_lens}
-    return _case(feature, name, DECODE, known, values="ramp", **lengths, **changes)
+    return _case(feature, name, DECODE, known, values="ramp", q_lens=(queries,) * len(k_lens), k_lens=k_lens, **changes)
 
 
 def _layouts() -> Iterator[Case]:
@@ -95,6 +94,7 @@ def _sizes() -> Iterator[Case]:
     for page_size in (1, 3, 48, 256):
         yield _case("page-size", str(page_size), DECODE, page_size=page_size)
     yield _case("page-size", "1-extend", EXTEND, page_size=1)
+    yield _case("page-size", "128-extend", EXTEND, q_lens=(5, 1, 140), k_lens=(37, 1, 300), page_size=128, dim=128)
 
 
 def _scores() -> Iterator[Case]:
@@ -112,6 +112,7 @@ def _scores() -> Iterator[Case]:
         yield _ramp("sinks", f"ramp-{splits}-splits", 1, (3,), (1.5,), sinks=_BF16, num_splits=splits)
     yield _case("sinks", "long-window", DECODE, k_lens=(937, 0, 6), sinks=_BF16, window=(600, 0), num_splits=3)
     yield _case("sinks", "empty-rows", EXTEND, q_lens=(4, 3, 1), sinks=_FP32)
+    yield _case("sinks", "varlen", PREFILL, sinks=_BF16)
     for name, offset in (("high", 81920.0), ("low", -81920.0), ("below-1e5", -1048576.0)):
         yield _case("large-scores", name, EXTEND, strict=True, score_offset=offset)
     yield _case("large-scores", "split", DECODE, strict=True, score_offset=-1048576.0, k_lens=(700, 1, 3), num_splits=4)
@@ -151,18 +152,19 @@ def _mla() -> Iterator[Case]:
     yield _case("mla", "decode", LATENT)
     yield _case("mla", "fp16", LATENT, dtype=_FP16)
     yield _case("mla", "long", LATENT, k_lens=(1100, 0, 64))
-    yield _case("mla", "verify", LATENT, q_lens=(2, 2, 2), scale=0.1)
+    yield _case("mla", "verify", LATENT, q_lens=(2, 2, 2), k_lens=(1, 0, 70), scale=0.1)
     yield _case("mla", "not-causal", LATENT, q_lens=(2, 2, 2), causal=False)
     yield _case("mla", "128-heads", LATENT, heads=128)
     yield _case("mla", "sink", LATENT, k_lens=(37, 0, 150), sinks=_FP32)
     yield _case("mla", "other-sizes", LATENT, heads=5, dim=96, dim_v=64, page_size=3)
-    yield _case("mla-fp8", "q-and-cache", LATENT, function=MLA_FP8, dtype=_E4M3, descales="qk")
+    yield _case("mla-fp8", "q-and-cache", LATENT, function=MLA_FP8, k_lens=(37, 0, 150), dtype=_E4M3, descales="qk")
     yield _case("mla-fp8", "verify", LATENT, q_lens=(2, 2, 2), cache_dtype=_E4M3, descales="k")
     yield _case("mla-fp8", "no-scale", LATENT, function=MLA_QUANTIZATION, cache_dtype=_E4M3)
     for name, dtype in _OTHER_FP8.items():
         yield _case("mla-fp8", name, LATENT, function=MLA_QUANTIZATION, cache_dtype=dtype, descales="k")
     yield _case("sparse-decode", "656-bytes", SPARSE_DECODE)
     yield _case("sparse-decode", "sink-and-lengths", SPARSE_DECODE, queries=2, sinks=True, topk_length=True)
+    yield _case("sparse-decode", "sink", SPARSE_DECODE, sinks=True)
     yield _case("sparse-decode", "odd-sizes", SPARSE_DECODE, heads=5, topk=37)
     yield _case("sparse-decode", "bf16-cache", SPARSE_DECODE, cache_dtype=None)
     yield _case("sparse-prefill", "plain", SPARSE_PREFILL)

@@ -22,7 +22,8 @@ class Merge:
     seed: int = 0
 
     def build(self, device: torch.device | str = "cpu") -> Call:
-        source, arguments, rows = Source(self.seed, device, self.layout), {}, (self.tokens, self.heads)
+        source, rows = Source(self.seed, device, self.layout), (self.tokens, self.heads)
+        arguments: dict[str, torch.Tensor] = {}
         for side in "ab":
             v, s = source.normal(*rows, self.dim), source.normal(*rows) * 4 + self.lse_offset
             kind = source.integers(0, 6, *rows)

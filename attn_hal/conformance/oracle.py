@@ -57,7 +57,7 @@ def largest_value(function: str, arguments: Arguments) -> float:
     else:
         values = _latent(arguments.get("k_cache", arguments.get("kv")), arguments)
         descale = arguments.get("descale_k", arguments.get("k_scale"))
-    if values.numel() == 0:
+    if values.numel() == 0 or (descale is not None and descale.numel() == 0):
         return 0.0
     return float(values.float().nan_to_num(0.0).abs().max()) * (1.0 if descale is None else float(descale.abs().max()))
 

@@ -1,5 +1,6 @@
 """The last resort: the whole API in plain torch, on any device, in memory that is linear in length."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -43,13 +44,14 @@ def attend(request: Request) -> tuple[Any, ...]:
             "host. Install the Triton that matches your torch (pip install triton), or a vendor package such as "
             "flash-attn or sgl-kernel, and use bf16 or fp16. `attn-hal doctor` says what is missing."
         )
-    if request.op not in SPARSE_OPS:
-        request = apply_append(request)
-    kernel = attend_sparse if request.op in SPARSE_OPS else attend_dense
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        with torch.autocast(device.type, enabled=False):  # It would round the scores to 16 bits.
-            return kernel(request)
-    return kernel(request)
+    with full_precision(device):
+        return attend_sparse(request) if request.op in SPARSE_OPS else attend_dense(apply_append(request))
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """Turns autocast off, which would round the scores to 16 bits."""
+    casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if casting else nullcontext()
 
 
 def is_capturing(device: torch.device) -> bool:

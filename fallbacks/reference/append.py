@@ -1,11 +1,11 @@
 """Append and rotary, done ahead of a kernel that has neither."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from attn_hal.fallbacks.reference.cache import gather, locate, per_sequence, scatter
+from attn_hal.fallbacks.reference.cache import Slots, gather_numbered, locate, per_sequence, scatter
 from attn_hal.hal.indices import Span, checked_spans, queries_turn_apart
 from attn_hal.hal.request import FP8_DTYPES, Request
 
@@ -19,12 +19,19 @@ def apply_append(request: Request) -> Request:
     if request.v_new is None:
         return request
     spans = checked_spans(request)
+    remaining = after_append(request, spans)
+    for cache, slots, tokens in appended_tokens(request, spans):
+        scatter(cache, slots, tokens)
+    return remaining
+
+
+def after_append(request: Request, spans: list[Span]) -> Request:
+    """What is left of a request once its new tokens are in the cache. It writes nothing."""
     device = request.query.device
     q, qv = request.q, request.qv
     if request.rotary_cos is not None:
         q = _rotated_queries(request, spans)
         qv = None if qv is None else qv.to(q.dtype)
-    _write(request, spans)
     lengths = torch.tensor([span.k_start + span.k_len for span in spans], dtype=torch.int32, device=device)
     return request._replace(
         q=q, qv=qv, seqused_k=lengths, uniform_seqlen_k=None, max_seqlen_k=None, k_new=None, v_new=None,
@@ -53,7 +60,8 @@ def _rotated_queries(request: Request, spans: list[Span]) -> Tensor:
     return rotated
 
 
-def _write(request: Request, spans: list[Span]) -> None:
+def appended_tokens(request: Request, spans: list[Span]) -> Iterator[tuple[Tensor, Slots, Tensor]]:
+    """Each cache, with the slots that the request writes in it and what they must then hold."""
     if not any(span.new_len for span in spans):
         return
     runs = [(s.new_len, s.batch, s.new_start, s.row, s.append_at, s.rotary_start) for s in spans]
@@ -65,7 +73,7 @@ def _write(request: Request, spans: list[Span]) -> None:
     ):
         if cache is None or new is None:
             continue
-        tokens = gather(new.flatten(0, -3), (torch.zeros_like(sources), sources))
+        tokens = gather_numbered(new, sources)
         if turned:
             tokens = _rotate(request, tokens, turns + steps)
         if new.dtype != cache.dtype and (divisor := per_sequence(descale, request, sequences)) is not None:
@@ -73,7 +81,7 @@ def _write(request: Request, spans: list[Span]) -> None:
         if tokens.dtype != cache.dtype and cache.dtype in FP8_DTYPES:
             limit = torch.finfo(cache.dtype).max
             tokens = tokens.float().clamp(-limit, limit)
-        scatter(cache, slots, tokens.to(cache.dtype))
+        yield cache, slots, tokens.to(cache.dtype)
 
 
 def _rotate(request: Request, tokens: Tensor, positions: Tensor) -> Tensor:

@@ -29,6 +29,12 @@ def gather(cache: Tensor, slots: Slots) -> Tensor:
     return paged[pages, offsets].view(cache.dtype)
 
 
+def gather_numbered(tensor: Tensor, numbers: Tensor) -> Tensor:
+    """As `gather`, for tokens numbered through the leading dimensions."""
+    row_length = tensor.shape[-3]
+    return gather(tensor, (numbers // row_length, numbers % row_length))
+
+
 def scatter(cache: Tensor, slots: Slots, tokens: Tensor) -> None:
     _raw(cache)[slots] = _raw(tokens)
 

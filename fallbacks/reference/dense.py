@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from attn_hal.fallbacks.reference.cache import Slots, gather, locate, per_sequence
-from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements
+from attn_hal.fallbacks.reference.cache import Slots, gather, gather_numbered, locate, per_sequence
+from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements, working_dtype
 from attn_hal.hal.indices import Span, checked_spans, first_visible
 from attn_hal.hal.request import Op, Request
 
@@ -21,12 +21,8 @@ def attend_dense(request: Request) -> tuple[Tensor, Tensor]:
     # Not the caller's `out`, which may be q itself. Rows of no sequence keep these values.
     out = torch.zeros(request.out_shape, dtype=request.out_dtype, device=query.device)
     lse = torch.full(query.shape[:-1], -math.inf, dtype=torch.float32, device=query.device)
-    flat = request._replace(
-        q=None if request.q is None else request.q.flatten(0, -3),
-        qv=None if request.qv is None else request.qv.flatten(0, -3),
-    )
     for group, steps, key_block in _tiles(request, spans):
-        tokens, tile_out, tile_lse = _attend_tile(request, flat, group, steps, key_block)
+        tokens, tile_out, tile_lse = attend_tile(request, group, steps, key_block)
         out.flatten(0, -3)[tokens] = tile_out.to(out.dtype)
         lse.flatten(0, -2)[tokens] = tile_lse
     return out, lse.transpose(-1, -2).contiguous()
@@ -65,9 +61,7 @@ def _visible(request: Request, positions: Tensor, k_lens: Tensor) -> tuple[Tenso
     return low.clamp(min=0), high.clamp(min=0)
 
 
-def _attend_tile(
-    request: Request, flat: Request, group: list[Span], steps: range, key_block: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def attend_tile(request: Request, group: list[Span], steps: range, key_block: int) -> tuple[Tensor, Tensor, Tensor]:
     """The tile's query tokens, (sequences, queries), with their outputs and LSEs."""
     device, kv_heads = request.query.device, request.cache.shape[-2]
     facts = torch.tensor([(s.batch, s.q_start, s.row, s.k_start, s.k_len, s.q_len) for s in group], device="cpu")
@@ -81,10 +75,10 @@ def _attend_tile(
     sequences, tokens, rows, first = facts[:, 0], facts[:, 1:2] + numbers, facts[:, 2:3], first + facts[:, 3:4]
     last = (high[:, -1:] - 1).clamp_(min=0)
 
-    q, qv = (None if tensor is None else _query_rows(tensor, tokens, kv_heads) for tensor in (flat.q, flat.qv))
+    q, qv = (None if tensor is None else _query_rows(tensor, tokens, kv_heads) for tensor in (request.q, request.qv))
     q_factor, qv_factor, v_descale = _factors(request, sequences)
     shape = (len(group), kv_heads, request.query.shape[-2] // kv_heads, len(steps))
-    softmax = OnlineSoftmax((*shape[:2], shape[2] * shape[3]), request.dim_v, device)
+    softmax = OnlineSoftmax((*shape[:2], shape[2] * shape[3]), request.dim_v, request.query)
     for start in range(0, key_count, key_block):
         end = min(start + key_block, key_count)
         offsets = torch.arange(start, end, device=device)
@@ -110,25 +104,26 @@ def _attend_tile(
 
 def _query_rows(query: Tensor, tokens: Tensor, kv_heads: int) -> Tensor:
     """(sequences, kv heads, group × queries, dim), so that one product serves a KV head's whole group."""
-    chosen = _by_head(gather(query, (torch.zeros_like(tokens), tokens)))
+    chosen = _by_head(gather_numbered(query, tokens), query)
     return chosen.reshape(len(tokens), kv_heads, -1, query.shape[-1])
 
 
-def _by_head(tokens: Tensor) -> Tensor:
-    return tokens.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+def _by_head(tokens: Tensor, query: Tensor) -> Tensor:
+    return tokens.transpose(1, 2).to(working_dtype(query), memory_format=torch.contiguous_format)
 
 
 def _keys_and_values(request: Request, slots: Slots) -> tuple[Tensor, Tensor]:
-    """Each (sequences, kv heads, keys, dim), in float32. Under only_qv both are V."""
-    keys = _by_head(gather(request.cache, slots))
+    """Each (sequences, kv heads, keys, dim). Under only_qv both are V."""
+    keys = _by_head(gather(request.cache, slots), request.query)
     if request.k is None or request.v is None:
         return keys, keys[..., : request.dim_v]
-    return keys, _by_head(gather(request.v, slots))
+    return keys, _by_head(gather(request.v, slots), request.query)
 
 
 def _factors(request: Request, sequences: Tensor) -> tuple[Tensor | float, Tensor | float, Tensor | None]:
     """What multiplies q·k, qv·v and the output."""
     given = request.q_descale, request.k_descale, request.k_descale if request.op is Op.MLA else request.v_descale
-    q, k, v = (None if d is None else d[..., None] for d in (per_sequence(d, request, sequences) for d in given))
+    chosen, dtype = (per_sequence(descale, request, sequences) for descale in given), working_dtype(request.query)
+    q, k, v = (None if descale is None else descale[..., None].to(dtype) for descale in chosen)
     scale = request.scale if q is None else request.scale * q
     return scale if k is None else scale * k, scale if v is None else scale * v, v

@@ -11,11 +11,17 @@ def block_elements(device: torch.device) -> int:
     return 2**20 if device.type == "cpu" else 2**24
 
 
-class OnlineSoftmax:
-    """The running result, in float32, for a batch of query rows."""
+def working_dtype(query: Tensor) -> torch.dtype:
+    """Wider than the query, so that the result is rounded just once. Only some devices have float64."""
+    has_float64 = query.device.type in ("cpu", "cuda")
+    return torch.float64 if query.dtype == torch.float32 and has_float64 else torch.float32
 
-    def __init__(self, rows: tuple[int, ...], dim_v: int, device: torch.device) -> None:
-        self.peak = torch.full((*rows, 1), -math.inf, dtype=torch.float32, device=device)
+
+class OnlineSoftmax:
+    """The running result for a batch of query rows."""
+
+    def __init__(self, rows: tuple[int, ...], dim_v: int, query: Tensor) -> None:
+        self.peak = query.new_full((*rows, 1), -math.inf, dtype=working_dtype(query))
         self.total = torch.zeros_like(self.peak)
         self.weighted = self.peak.new_zeros((*rows, dim_v))
 
@@ -38,7 +44,7 @@ class OnlineSoftmax:
             lse.masked_fill_(empty, math.inf)
         elif sinks is not None:
             lse = torch.logaddexp(lse, sinks)
-        return out, lse[..., 0]
+        return out, lse[..., 0].float()
 
 
 def _zero_where_empty(peak: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from attn_hal.fallbacks.reference.cache import gather
-from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements
+from attn_hal.fallbacks.reference.cache import gather_numbered
+from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements, working_dtype
 from attn_hal.hal.packed_tokens import unpack_fp8_cache
 from attn_hal.hal.request import Op, Request
 
@@ -27,7 +27,7 @@ def attend_sparse(request: Request) -> tuple[Tensor, ...]:
     together = max(block_elements(q.device) // (max(min(topk, _KEY_BLOCK), heads) * max(dim, heads)), 1)
     for start in range(0, tokens, together):
         part = slice(start, start + together)
-        softmax = _attend(request, q[part].float(), indices[part], None if lengths is None else lengths[part])
+        softmax = _attend(request, q[part], indices[part], None if lengths is None else lengths[part])
         result, lse[part] = softmax.result(sinks, flash_mla=True)
         out[part] = result if request.k_descale is None else result * request.k_descale.reshape(())
         peak[part] = softmax.peak[..., 0]
@@ -37,23 +37,22 @@ def attend_sparse(request: Request) -> tuple[Tensor, ...]:
 
 
 def _attend(request: Request, q: Tensor, indices: Tensor, lengths: Tensor | None) -> OnlineSoftmax:
-    cache = request.cache if request.cache.dim() == 4 else request.cache[None]
-    softmax = OnlineSoftmax(q.shape[:2], request.dim_v, q.device)
-    page_size, slot_count = cache.shape[1], cache.shape[0] * cache.shape[1]
+    softmax = OnlineSoftmax(q.shape[:2], request.dim_v, q)
+    q = q.to(working_dtype(q))
+    slot_count = math.prod(request.cache.shape[:-2])
     if slot_count == 0:
         return softmax
     factor: Tensor | float = request.scale
     for descale in (request.q_descale, request.k_descale):
-        factor = factor if descale is None else factor * descale.reshape(())
+        factor = factor if descale is None else factor * descale.reshape(()).to(q.dtype)
     for start in range(0, indices.shape[1], _KEY_BLOCK):
         slots = indices[:, start : start + _KEY_BLOCK].long()
         absent = (slots < 0) | (slots >= slot_count)
         if lengths is not None:
             absent |= torch.arange(start, start + slots.shape[1], device=q.device) >= lengths[:, None]
-        slots = slots.masked_fill(absent, 0)
-        stored = gather(cache, (slots // page_size, slots % page_size))[:, :, 0]
+        stored = gather_numbered(request.cache, slots.masked_fill(absent, 0))[:, :, 0]
         stored.view(torch.uint8)[absent] = 0  # Slot 0 may hold NaN.
-        keys = stored.float() if stored.shape[-1] == request.dim else unpack_fp8_cache(stored, torch.float32)
+        keys = stored.to(q.dtype) if stored.shape[-1] == request.dim else unpack_fp8_cache(stored, q.dtype)
         scores = (q @ keys.mT).mul_(factor).masked_fill_(absent[:, None], -math.inf)
         softmax.add(scores, keys[..., : request.dim_v])
     return softmax

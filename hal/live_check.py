@@ -1,0 +1,123 @@
+"""ATTN_HAL_CHECK: checks each call's indices before its kernel runs, and a sample of its result afterwards."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_hal.fallbacks.reference import full_precision, is_capturing
+from attn_hal.fallbacks.reference.append import after_append, appended_tokens
+from attn_hal.fallbacks.reference.cache import gather
+from attn_hal.fallbacks.reference.dense import attend_tile
+from attn_hal.fallbacks.reference.merge import merge
+from attn_hal.fallbacks.reference.sparse import attend_sparse
+from attn_hal.hal.indices import Span, checked_spans
+from attn_hal.hal.provider import Kernel
+from attn_hal.hal.request import FP8_DTYPES, SPARSE_OPS, MergeRequest, Op, Request
+from attn_hal.hal.signature import Signature
+
+_RANDOM_SAMPLES = 2
+_KEY_BLOCK = 4096
+# Well above what rounding gives, since a false alarm stops a server. The first is relative, in L2 over a sample.
+_ERRORS = {False: (3e-2, 2e-2), True: (1.5e-1, 1e-1)}  # (values, LSE), by whether FP8 rounding is involved
+_random = random.Random(0)  # Our own, so that checking never changes what the engine samples.
+
+
+class _Sample(NamedTuple):
+    what: str
+    found: Tensor
+    expected: Tensor
+    is_lse: bool = False
+    lse: Tensor | None = None  # of the rows that these values come from
+
+
+def checking(kernel: Kernel, provider: str, signature: Signature) -> Kernel:
+    """The kernel, raising ValueError on a bad index and RuntimeError on a wrong result. It reads on the host."""
+    device, context = signature.device, f"{provider} serving {signature}"
+
+    def checked(request: Request | MergeRequest) -> tuple[Any, ...]:
+        if device.type == "meta" or is_capturing(device):
+            return kernel(request)
+        try:
+            spans = [] if isinstance(request, MergeRequest) or request.op in SPARSE_OPS else checked_spans(request)
+        except ValueError as error:
+            raise ValueError(f"{error}\nATTN_HAL_CHECK found this before {context}") from None
+        inputs = _kept(request)
+        results = kernel(request)
+        with full_precision(device):
+            for sample in _samples(inputs, spans, results):
+                coarse = signature.q_dtype in FP8_DTYPES or sample.found.dtype in FP8_DTYPES
+                if problem := _difference(sample, *_ERRORS[coarse]):
+                    raise RuntimeError(f"ATTN_HAL_CHECK: wrong {sample.what} from {context}: {problem}")
+        return results
+
+    return checked
+
+
+def _kept(request: Request | MergeRequest) -> Request | MergeRequest:
+    """The request with copies of whatever its outputs may overwrite."""
+    if isinstance(request, MergeRequest):
+        copies: list[Any] = [tensor.clone() for tensor in request if isinstance(tensor, Tensor)]
+        return MergeRequest._make([*copies, request.base2])
+    if request.out is None:
+        return request
+    q, qv = (None if tensor is None else tensor.clone() for tensor in (request.q, request.qv))
+    return request._replace(q=q, qv=qv, out=None)
+
+
+def _samples(request: Request | MergeRequest, spans: list[Span], results: Sequence[Any]) -> Iterator[_Sample]:
+    if isinstance(request, MergeRequest):
+        v, s = merge(request)
+        yield _Sample("merged values", results[0], v, lse=s)
+        yield _Sample("merged LSE", results[1], s, is_lse=True)
+    elif request.op in SPARSE_OPS:
+        yield from _sparse_samples(request, results)
+    else:
+        if request.v_new is not None:
+            for cache, slots, tokens in appended_tokens(request, spans):
+                name = "v_cache" if cache is request.v else "k_cache"
+                yield _Sample(f"tokens appended to {name}", gather(cache, slots), tokens)
+            request = after_append(request, spans)
+        yield from _dense_samples(request, [span for span in spans if span.q_len], results)
+
+
+def _dense_samples(request: Request, spans: list[Span], results: Sequence[Any]) -> Iterator[_Sample]:
+    if not spans:
+        return
+    longest = max(spans, key=lambda span: span.k_len)
+    rows = [(spans[-1], 0), (longest, longest.q_len - 1)]
+    rows += [(span, _random.randrange(span.q_len)) for span in _random.choices(spans, k=_RANDOM_SAMPLES)]
+    for span, step in dict.fromkeys(rows):
+        _, out, lse = attend_tile(request, [span], range(step, step + 1), _KEY_BLOCK)
+        row = (span.batch, step) if request.query.dim() == 4 else (span.q_start + step,)
+        where = f"query {step} of sequence {span.batch} ({span.q_len} queries, {span.k_len} keys)"
+        yield _Sample(f"output for {where}", results[0][row], out[0, 0], lse=lse)
+        if request.return_lse:
+            yield _Sample(f"LSE for {where}", results[1].transpose(-1, -2)[row], lse[0, 0], is_lse=True)
+
+
+def _sparse_samples(request: Request, results: Sequence[Any]) -> Iterator[_Sample]:
+    names = ("output", "max_logits", "LSE") if request.op is Op.SPARSE_PREFILL else ("output", "LSE")
+    for row in _random.sample(range(request.batch), min(request.batch, _RANDOM_SAMPLES + 1)):
+        fields = {name: getattr(request, name) for name in ("q", "indices", "topk_length")}
+        alone = {name: tensor[row : row + 1] for name, tensor in fields.items() if tensor is not None}
+        right = attend_sparse(request._replace(**alone))
+        for name, found, expected in zip(names, results, right, strict=True):
+            yield _Sample(f"{name} for row {row}", found[row], expected[0], name != "output", right[-1])
+
+
+def _difference(sample: _Sample, relative: float, absolute: float) -> str | None:
+    """How the two differ, if by too much. Where torch too has NaN, the inputs are at fault and not the provider."""
+    found, expected = sample.found.float(), sample.expected.float()
+    error = (found - expected).masked_fill_((found == expected) | expected.isnan(), 0).abs_()
+    finite = expected.nan_to_num(0, 0, 0).abs_()
+    if sample.is_lse:
+        return None if (error <= absolute + 1e-4 * finite).all() else f"up to {float(error.max()):.3g} from torch's"
+    if sample.lse is not None and sample.lse.numel():
+        # Huge scores keep few bits after the point in float32, and so do the weights made from them.
+        relative += 8 * torch.finfo(torch.float32).eps * float(sample.lse.nan_to_num(0, 0, 0).abs().max())
+    error.masked_fill_(error <= torch.finfo(sample.found.dtype).tiny, 0)
+    distance, size = float(error.norm()), float(finite.norm())
+    return None if distance <= relative * size else f"{distance:.3g} from torch's in L2, whose norm is {size:.3g}"

@@ -1,0 +1,38 @@
+"""One call for each kind of kernel, long enough to be split, and a check that repeating it changes no bit."""
+
+from dataclasses import replace
+
+import torch
+
+from attn_hal.conformance import Merge, verify
+from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND, LATENT, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
+from attn_hal.conformance.oracle import as_bits
+
+_LONG = (2500, 1, 700)
+ONE_CALL_PER_KERNEL = {
+    "decode": replace(DECODE, k_lens=_LONG),
+    "decode-fp8": replace(DECODE, k_lens=_LONG, cache_dtype=torch.float8_e4m3fn, descales="kv"),
+    "extend": replace(EXTEND, k_lens=_LONG),
+    "prefill": replace(PREFILL, q_lens=(400, 1, 130), k_lens=(400, 1, 130), dim=128),
+    "append": replace(APPEND, k_lens=_LONG, rotary_dim=64),
+    "qv": replace(ABSORBED, k_lens=_LONG),
+    "mla": replace(LATENT, k_lens=_LONG),
+    "mla-128-heads": replace(LATENT, k_lens=(700, 1, 64), heads=128),
+    "mla-fp8": replace(LATENT, k_lens=_LONG, cache_dtype=torch.float8_e4m3fn),
+    "sparse-decode": SPARSE_DECODE,
+    "sparse-prefill": SPARSE_PREFILL,
+    "merge": Merge(),
+}
+
+
+def assert_same_bits(results, expected, context=""):
+    for index, (result, right) in enumerate(zip(results, expected, strict=True)):
+        assert result.shape == right.shape
+        differing = int((as_bits(result) != as_bits(right)).sum())
+        assert not differing, f"{differing} of {result.numel()} values of result {index} differ: {context}"
+
+
+def assert_repeats(call, times):
+    first = verify(call)
+    for repeat in range(times):
+        assert_same_bits(call.run(), first, f"repeat {repeat}")
