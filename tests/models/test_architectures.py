@@ -9,6 +9,7 @@ import attn_hal
 from tests.models.tiny import DECODERS, eager_then_ours, padded_batch, tiny_model
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
