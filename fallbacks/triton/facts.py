@@ -10,6 +10,8 @@ from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.request import FLASH_MLA_OPS, FP8_DTYPES, SPARSE_OPS, Op
 from attn_hal.hal.signature import Feature, Signature
 
+_RESCALING = {Feature.SOFTCAP, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE}
+
 
 def padded(size: int, least: int = 16) -> int:
     """The next power of two; a matrix product needs at least 16."""
@@ -64,6 +66,7 @@ def facts_of(signature: Signature, target: Target, tile: Tile) -> Facts:
         has_v_descale=uses(Feature.K_DESCALE if mla else Feature.V_DESCALE),
         has_sinks=uses(Feature.SINKS),
         has_softcap=uses(Feature.SOFTCAP),
+        scales_late=signature.plain_scale and not signature.features & _RESCALING,
         has_left_edge=uses(Feature.WINDOW) or uses(Feature.CHUNK),
         chunked=uses(Feature.CHUNK),
         has_max_logits=signature.op is Op.SPARSE_PREFILL,

@@ -45,7 +45,7 @@ class AttentionPlanner(Planner):
         return launching(steps, request, self.target)
 
     def warm(self, request: Request) -> None:
-        variants = [Variant.PREFILL] if request.op is Op.SPARSE_PREFILL else list(Variant)
+        variants = [Variant.PREFILL, Variant.RESET] if request.op is Op.SPARSE_PREFILL else list(Variant)
         for variant in variants:
             self._kernel(variant)
 
@@ -62,7 +62,7 @@ class AttentionPlanner(Planner):
     def _steps(self, request: Request, sizes: Sizes) -> list[Step]:
         packed = request.cu_seqlens_q is not None
         if request.op is Op.SPARSE_PREFILL:
-            return [self._tiled(sizes, 0)]
+            return self._tiled(sizes, 0)
         tokens = 1 if request.op in SPARSE_OPS else sizes.q_tokens
         if packed and request.max_seqlen_q is not None:
             tokens = min(tokens, max(int(request.max_seqlen_q), 1))
@@ -77,8 +77,8 @@ class AttentionPlanner(Planner):
             return self._split(sizes, rows, UNBOUNDED)
         lengths_vary = packed or request.seqused_q is not None
         if lengths_vary and (self.invariant or sizes.sequences > 1):
-            return [*self._split(sizes, short_rows, short_rows), self._tiled(sizes, short_rows)]
-        return [self._tiled(sizes, 0)]
+            return self._split(sizes, short_rows, short_rows) + self._tiled(sizes, short_rows)
+        return self._tiled(sizes, 0)
 
     def _most_keys(self, sizes: Sizes) -> int:
         """The most keys that one query can see."""
@@ -89,7 +89,7 @@ class AttentionPlanner(Planner):
         rows = sizes.q_tokens * (1 if packed else sizes.sequences) * self.signature.heads
         return bool(rows <= 48 * self.target.cores and self._most_keys(sizes) > 1024 and sizes.sequences <= 4)
 
-    def _tiled(self, sizes: Sizes, short_rows: int) -> Step:
+    def _tiled(self, sizes: Sizes, short_rows: int) -> list[Step]:
         kernel, signature = self._kernel(Variant.PREFILL), self.signature
         if Feature.PACKED_Q in signature.features:
             tiles = sizes.q_tokens * self.group // kernel.tile.rows + sizes.sequences
@@ -97,8 +97,13 @@ class AttentionPlanner(Planner):
             tokens = 1 if signature.op in SPARSE_OPS else sizes.q_tokens
             tiles = sizes.sequences * _ceil_div(tokens * self.group, kernel.tile.rows)
         l2_keys = _L2_BUDGET // ((signature.dim + signature.dim_v) * signature.kv_dtype.itemsize)
-        schedule = NO_SCHEDULE._replace(short_rows=short_rows, l2_keys=l2_keys)
-        return Step(kernel.launch, tiles * signature.kv_heads, sizes._replace(schedule=schedule))
+        tiles *= signature.kv_heads
+        schedule = NO_SCHEDULE._replace(short_rows=short_rows, end_sequence=sizes.sequences, tiles=tiles, l2_keys=l2_keys)
+        sizes = sizes._replace(schedule=schedule)
+        if not kernel.tile.persistent:
+            return [Step(kernel.launch, tiles, sizes)]
+        reset = Step(self._kernel(Variant.RESET).launch, 1, sizes, 1)
+        return [reset, Step(kernel.launch, min(tiles, kernel.capacity), sizes, 1)]
 
     def _split(self, sizes: Sizes, rows: int, short_rows: int) -> list[Step]:
         """Launches for the sequences of at most `short_rows` rows, which are expected to have at most `rows`."""

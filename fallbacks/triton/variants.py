@@ -1,13 +1,15 @@
 """The few compiled kernels that serve one signature, whatever the lengths and the batch size."""
 
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
 from attn_hal.fallbacks.triton import tiles
 from attn_hal.fallbacks.triton.facts import attention_program
 from attn_hal.fallbacks.triton.kernels.arguments import Tile
-from attn_hal.fallbacks.triton.kernels.attention import split_attention, tiled_attention
+from attn_hal.fallbacks.triton.kernels.attention import portable_attention
 from attn_hal.fallbacks.triton.kernels.combine import combine_splits
+from attn_hal.fallbacks.triton.kernels.schedule import reset_tile_counter
 from attn_hal.fallbacks.triton.program import Program, compile_program
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.errors import UnsupportedError
@@ -18,24 +20,32 @@ class Variant(Enum):
     FEW_ROWS = auto()
     MANY_ROWS = auto()
     PREFILL = auto()
+    RESET = auto()
     COMBINE_DEEP = auto()
     COMBINE_WIDE = auto()
 
 
 def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile]:
-    if variant is Variant.FEW_ROWS:
-        return split_attention, tiles.few_rows_tile(signature, target)
-    if variant is Variant.MANY_ROWS:
-        return split_attention, tiles.many_rows_tile(signature, target)
+    if variant is Variant.RESET:
+        return reset_tile_counter, Tile(1, 1, 1, 1)
+    if variant in (Variant.COMBINE_DEEP, Variant.COMBINE_WIDE):
+        return combine_splits, tiles.combine_tile(signature, variant is Variant.COMBINE_DEEP)
+    if target.gluon:
+        from attn_hal.fallbacks.triton import hopper
+
+        choose = {Variant.FEW_ROWS: hopper.few_rows, Variant.MANY_ROWS: hopper.many_rows}.get(variant, hopper.prefill)
+        if choice := choose(signature):
+            return choice
     if variant is Variant.PREFILL:
-        return tiled_attention, tiles.prefill_tile(signature, target)
-    return combine_splits, tiles.combine_tile(signature, variant is Variant.COMBINE_DEEP)
+        return portable_attention, replace(tiles.prefill_tile(signature, target), splits=False)
+    tile_for = tiles.few_rows_tile if variant is Variant.FEW_ROWS else tiles.many_rows_tile
+    return portable_attention, tile_for(signature, target)
 
 
 def program_for(variant: Variant, signature: Signature, target: Target) -> Program:
     """A variant's program, compiled, and shrunk if need be until it fits the target's shared memory."""
     function, preferred = _preferred(variant, signature, target)
-    for tile in tiles.shrinking(preferred):
+    for tile in tiles.shrinking(preferred) if function is portable_attention else [preferred]:
         program = attention_program(function, signature, target, tile)
         if target.backend == "interpreter" or compile_program(program, target).metadata.shared <= target.shared_memory:
             return program

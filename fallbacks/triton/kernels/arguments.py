@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import triton.language as tl
 
+from attn_hal.hal import request
+
 # Anything that device code passes at run time. Triton evaluates annotations, and accepts only its own names.
 if TYPE_CHECKING:
     Value = Any
@@ -14,6 +16,8 @@ else:
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
+PACKED_ROPE_OFFSET = tl.constexpr(request.PACKED_ROPE_OFFSET)
+PACKED_SCALE_GROUP = tl.constexpr(request.PACKED_SCALE_GROUP)
 # Lengths that the work plan reads at a time.
 PLAN_WIDTH = tl.constexpr(256)
 
@@ -92,6 +96,7 @@ class Schedule(NamedTuple):
     end_sequence: Value
     slots: Value
     combiners: Value  # programs of the combine kernel for each sequence
+    tiles: Value
     l2_keys: Value  # keys of one head that stay in the L2 cache together
 
 
@@ -106,7 +111,10 @@ class Tile:
     keys: int
     warps: int
     stages: int
+    splits: bool = True  # whether work comes as equal parts of the keys, or as whole tiles
+    persistent: bool = False  # a program takes tile after tile
     prefetch_pages: bool = True
+    tune: int = 0
     registers: int | None = None
     resident: int = 4  # the most programs worth running on one core
     columns: int = 0  # the combine kernel only
@@ -144,6 +152,7 @@ class Facts:
     has_v_descale: bool
     has_sinks: bool
     has_softcap: bool
+    scales_late: bool  # the scale is known to be positive, so a row's peak can be found before it
     has_left_edge: bool  # a window or a chunk hides early keys
     chunked: bool
     has_max_logits: bool

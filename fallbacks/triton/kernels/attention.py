@@ -1,52 +1,30 @@
-"""The portable attention kernels. A tile's rows are one KV head's whole query group, so each key is read once."""
+"""The portable attention kernel. A tile's rows are one KV head's whole query group, so each key is read once."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from attn_hal.fallbacks.triton.kernels.arguments import INF, PLAN_WIDTH, Value
+from attn_hal.fallbacks.triton.kernels.arguments import INF, PACKED_ROPE_OFFSET, PACKED_SCALE_GROUP, PLAN_WIDTH, Value
 from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.kernels.fp8 import fp8_to_half, half_range_scale, to_float
-from attn_hal.fallbacks.triton.kernels.results import (
-    clear_tokens_outside_sequences,
-    finish_rows,
-    finite_peak,
-    out_rows,
-    partial_sums,
-    record_segment,
-    store_partial_stats,
-)
-from attn_hal.fallbacks.triton.kernels.schedule import (
-    has_work,
-    locate_tile,
-    next_segment,
-    split_program,
-    start_of_part,
-    tile_keys,
-)
+from attn_hal.fallbacks.triton.kernels.results import clear_tokens_outside_sequences, finish_work, finite_peak, store_out, store_partial
+from attn_hal.fallbacks.triton.kernels.schedule import first_cursor, has_work, take_work
 from attn_hal.fallbacks.triton.kernels.sequence import (
-    block_origin,
     cap_scores,
     clamp,
     is_slot,
     load_pages,
     load_scales,
-    load_sequence,
     locate_keys,
     query_offsets,
     visible_keys,
 )
-from attn_hal.hal import request
-
-PACKED_ROPE_OFFSET = tl.constexpr(request.PACKED_ROPE_OFFSET)
-PACKED_SCALE_GROUP = tl.constexpr(request.PACKED_SCALE_GROUP)
 
 
 class Queries(NamedTuple):
     """A tile of rows, ready to multiply."""
 
-    kv_head: Value
     head: Value  # the two spans of q
     tail: Value
     qv: Value
@@ -113,14 +91,13 @@ def _load_queries(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Valu
             k_scale, v_scale = k_scale * inverse, v_scale * inverse
         head, tail, qv = _as_half(C, head, factor), _as_half(C, tail, factor), _as_half(C, qv, factor)
     low, high = visible_keys(S, C, seq, rows // C.group)
-    return Queries(kv_head, head, tail, qv, k_scale, v_scale, low, high)
+    return Queries(head, tail, qv, k_scale, v_scale, low, high)
 
 
 @triton.jit
 def _widen(C: tl.constexpr, block: Value) -> Value:
-    if C.kv_fp8 != "":
-        if len(block.shape) == 2:
-            block = fp8_to_half(block, C.kv_fp8, C)
+    if C.kv_fp8 != "" and len(block.shape) == 2:
+        block = fp8_to_half(block, C.kv_fp8, C)
     return block
 
 
@@ -152,18 +129,17 @@ def _attend_blocks(
     P: Value,
     S: Value,
     C: tl.constexpr,
-    seq: Value,
+    work: Value,
     queries: Value,
     softmax: Value,
     begin: Value,
     end: Value,
-    low: Value,
-    high: Value,
     MASKED: tl.constexpr,
 ) -> Value:
     """Fold in the key blocks from `begin` to `end`. Keys outside [low, high) are never read: they may hold NaN."""
     weighted, peak, total = softmax
-    k_base, v_base = P.k + queries.kv_head.to(tl.int64) * S.k_head, P.v + queries.kv_head.to(tl.int64) * S.v_head
+    seq, low, high, kv_head = work.seq, work.low, work.high, work.kv_head.to(tl.int64)
+    k_base, v_base = P.k + kv_head * S.k_head, P.v + kv_head * S.v_head
     upcoming = _look_up(P, S, C, seq, begin, high)
     for start in range(begin, end, C.tile.keys):
         if C.tile.prefetch_pages:
@@ -225,62 +201,40 @@ def _empty_softmax(C: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _store_rows(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value, rows: Value, softmax: Value) -> None:
-    weighted, peak, total = softmax
-    wanted, columns = rows < seq.q_len * C.group, tl.arange(0, C.dim_v_padded)[None, :]
-    _, _, v_descale = load_scales(P, S, C, seq, kv_head)
-    factor = finish_rows(P, S, C, seq, kv_head, rows, wanted, peak, total) * v_descale
-    pointers = out_rows(P, S, C, seq, kv_head, rows)[:, None] + columns
-    tl.store(pointers, weighted * factor[:, None], mask=wanted[:, None] & (columns < C.dim_v))
-
-
-@triton.jit
-def split_attention(P: Value, S: Value, C: tl.constexpr) -> None:
-    """Few rows against many keys: decode, verify and short extends."""
-    part, kv_head, own_row = split_program(S, C)
-    wait_for_previous_kernel(C)
-    cursor = start_of_part(P, S, C, part, tl.arange(0, PLAN_WIDTH))
-    while has_work(S, cursor):
-        index = cursor.index
-        seq, segment, cursor = next_segment(P, S, C, part, cursor)
-        record_segment(P, S, C, index, segment, (kv_head == 0) & (own_row == 0))
-        first_row = own_row
-        while first_row < segment.rows:
-            rows = first_row + tl.arange(0, C.tile.rows)
-            queries = _load_queries(P, S, C, seq, kv_head, rows)
-            begin, high = segment.origin, segment.high
-            softmax = _attend_blocks(P, S, C, seq, queries, _empty_softmax(C), begin, high, segment.low, high, True)
-            if segment.slot < 0:
-                _store_rows(P, S, C, seq, kv_head, rows, softmax)
-            else:
-                wanted = rows < segment.rows
-                sums = partial_sums(P, S, C, segment.slot, kv_head, rows)[:, None] + tl.arange(0, C.dim_v_padded)
-                tl.store(sums, softmax[0], mask=wanted[:, None])
-                store_partial_stats(P, S, C, segment.slot, kv_head, rows, wanted, softmax[1], softmax[2])
-            first_row += S.schedule.row_tiles * C.tile.rows
-    clear_tokens_outside_sequences(P, S, C, tl.arange(0, PLAN_WIDTH))
-
-
-@triton.jit
-def tiled_attention(P: Value, S: Value, C: tl.constexpr) -> None:
-    """Many rows: prefill and extend. Only the blocks at the edges of what a tile sees are masked."""
+def _attend(P: Value, S: Value, C: tl.constexpr, work: Value) -> None:
     KEYS: tl.constexpr = C.tile.keys
-    wait_for_previous_kernel(C)
-    index, kv_head, first_row = locate_tile(P, S, C, tl.program_id(0))
-    if first_row >= 0:
-        seq = load_sequence(P, S, C, index)
-        rows = first_row + tl.arange(0, C.tile.rows)
-        queries = _load_queries(P, S, C, seq, kv_head, rows)
-        low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
-        start, softmax = block_origin(C, low), _empty_softmax(C)
+    rows, columns = work.first_row + tl.arange(0, C.tile.rows), tl.arange(0, C.dim_v_padded)
+    queries = _load_queries(P, S, C, work.seq, work.kv_head, rows)
+    start, softmax = work.origin, _empty_softmax(C)
+    # With many rows, arithmetic sets the pace, so only the blocks at the edges are masked.
+    if not (C.tile.splits or C.sparse):
         if C.has_left_edge:
-            edge = start + (clamp(high, start, shared_low) - start + KEYS - 1) // KEYS * KEYS
-            softmax = _attend_blocks(P, S, C, seq, queries, softmax, start, edge, low, high, True)
+            edge = start + (clamp(work.high, start, work.shared_low) - start + KEYS - 1) // KEYS * KEYS
+            softmax = _attend_blocks(P, S, C, work, queries, softmax, start, edge, True)
             start = edge
-        if not C.sparse:
-            edge = start + tl.maximum(shared_high - start, 0) // KEYS * KEYS
-            softmax = _attend_blocks(P, S, C, seq, queries, softmax, start, edge, low, high, False)
-            start = edge
-        softmax = _attend_blocks(P, S, C, seq, queries, softmax, start, high, low, high, True)
-        _store_rows(P, S, C, seq, kv_head, rows, softmax)
-    clear_tokens_outside_sequences(P, S, C, tl.arange(0, PLAN_WIDTH))
+        edge = start + tl.maximum(work.shared_high - start, 0) // KEYS * KEYS
+        softmax = _attend_blocks(P, S, C, work, queries, softmax, start, edge, False)
+        start = edge
+    weighted, peak, total = _attend_blocks(P, S, C, work, queries, softmax, start, work.high, True)
+    factor = finish_work(P, S, C, work, rows, peak, total)
+    if work.slot < 0:
+        store_out(P, S, C, work, rows[:, None], columns[None, :], weighted * factor[:, None])
+    elif C.tile.splits:
+        store_partial(P, S, C, work, rows[:, None], columns[None, :], weighted)
+
+
+@triton.jit
+def portable_attention(P: Value, S: Value, C: tl.constexpr) -> None:
+    lanes = tl.arange(0, PLAN_WIDTH)
+    wait_for_previous_kernel(C)
+    cursor = first_cursor(P, S, C, lanes)
+    if C.tile.splits:
+        while has_work(S, cursor):
+            work, cursor = take_work(P, S, C, cursor)
+            if work.exists:
+                _attend(P, S, C, work)
+    else:
+        work, _ = take_work(P, S, C, cursor)
+        if work.exists:
+            _attend(P, S, C, work)
+    clear_tokens_outside_sequences(P, S, C, lanes)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from attn_hal.fallbacks.triton.kernels.arguments import INF, LN2, LOG2E, Value
-from attn_hal.fallbacks.triton.kernels.sequence import clamp, query_offsets
+from attn_hal.fallbacks.triton.kernels.sequence import clamp, load_scales, query_offsets
 
 
 @triton.jit
@@ -85,28 +85,29 @@ def split_record(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
 
 
 @triton.jit
-def record_segment(P: Value, S: Value, C: tl.constexpr, index: Value, segment: Value, is_recorder: Value) -> None:
-    record = split_record(P, S, C, index)
-    recording = is_recorder & (S.schedule.parts > 0) & (segment.rows > 0)
-    tl.store(record, segment.ordinal, mask=recording & segment.is_first)
-    tl.store(record + 1, segment.ordinal, mask=recording & segment.is_last)
+def finish_work(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value, peak: Value, total: Value) -> Value:
+    """Store the rows' LSE, or their partial statistics, and return the factor for their weighted sums."""
+    wanted = rows < work.seq.q_len * C.group
+    _, _, v_descale = load_scales(P, S, C, work.seq, work.kv_head)
+    factor = finish_rows(P, S, C, work.seq, work.kv_head, rows, wanted & (work.slot < 0), peak, total) * v_descale
+    if C.tile.splits:
+        stats = partial_stats(P, S, C, work.slot, work.kv_head, rows)
+        tl.store(stats, peak, mask=wanted & (work.slot >= 0))
+        tl.store(stats + 1, total, mask=wanted & (work.slot >= 0))
+    return factor
 
 
 @triton.jit
-def store_partial_stats(
-    P: Value,
-    S: Value,
-    C: tl.constexpr,
-    slot: Value,
-    kv_head: Value,
-    rows: Value,
-    wanted: Value,
-    peak: Value,
-    total: Value,
-) -> None:
-    stats = partial_stats(P, S, C, slot, kv_head, rows)
-    tl.store(stats, peak, mask=wanted)
-    tl.store(stats + 1, total, mask=wanted)
+def store_out(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value, columns: Value, values: Value) -> None:
+    """`rows` and `columns` broadcast to the shape of `values`."""
+    wanted = (rows < work.seq.q_len * C.group) & (columns < C.dim_v)
+    tl.store(out_rows(P, S, C, work.seq, work.kv_head, rows) + columns, values, mask=wanted)
+
+
+@triton.jit
+def store_partial(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value, columns: Value, sums: Value) -> None:
+    pointers = partial_sums(P, S, C, work.slot, work.kv_head, rows) + columns
+    tl.store(pointers, sums, mask=rows < work.seq.q_len * C.group)
 
 
 @triton.jit

@@ -11,29 +11,34 @@ import triton
 import triton.language as tl
 
 from attn_hal.fallbacks.triton.kernels.arguments import PLAN_WIDTH, Value
+from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.kernels.results import split_record
 from attn_hal.fallbacks.triton.kernels.sequence import block_origin, clamp, load_sequence, visible_keys
 
 
 class Cursor(NamedTuple):
-    """A part's place on the line of work."""
+    """A program's place on the line of work. Among tiles, only `position` and `end` count."""
 
     index: Value  # of the sequence
     start: Value  # of that sequence on the line
     position: Value
     end: Value  # of the part
+    rows_done: Value
 
 
-class Segment(NamedTuple):
-    """A run of one sequence's keys."""
+class Work(NamedTuple):
+    """A tile of one KV head's rows, against a run of one sequence's keys."""
 
-    rows: Value  # 0 where there is nothing to do
+    exists: Value
+    seq: Value
+    kv_head: Value
+    first_row: Value
     origin: Value  # of the first key block
-    low: Value
+    low: Value  # keys outside [low, high) must not be read
     high: Value
-    slot: Value  # in the scratch memory; -1 for a whole sequence
-    is_first: Value
-    is_last: Value
-    ordinal: Value  # rises by one from each segment of a sequence to the next
+    shared_low: Value  # keys inside [shared_low, shared_high) need no mask
+    shared_high: Value
+    slot: Value  # in the scratch memory; -1 where the run has all the keys
 
 
 @triton.jit
@@ -64,9 +69,9 @@ def _costs(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
 
 
 @triton.jit
-def start_of_part(P: Value, S: Value, C: tl.constexpr, part: Value, lanes: Value) -> Value:
-    """`lanes` is arange(PLAN_WIDTH)."""
+def _start_of_part(P: Value, S: Value, C: tl.constexpr, lanes: Value) -> Value:
     plan = S.schedule
+    part, _, _ = _split_program(S, C)
     index, start, position, end = plan.first_sequence + part, part * 0, part * 0, part * 0 + 1
     if plan.parts > 0:
         first_costs = _costs(P, S, C, plan.first_sequence + lanes)
@@ -88,20 +93,15 @@ def start_of_part(P: Value, S: Value, C: tl.constexpr, part: Value, lanes: Value
             searching = (passed == PLAN_WIDTH) & (index < plan.end_sequence)
             if searching:
                 costs = _costs(P, S, C, index + lanes)
-    return Cursor(index, start, position, end)
+    return Cursor(index, start, position, end, part * 0)
 
 
 @triton.jit
-def has_work(S: Value, cursor: Value) -> Value:
-    return (cursor.position < cursor.end) & (cursor.index < S.schedule.end_sequence)
-
-
-@triton.jit
-def next_segment(P: Value, S: Value, C: tl.constexpr, part: Value, cursor: Value) -> Value:
-    """The sequence and segment at the cursor, and the cursor after them."""
+def _next_segment(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
     plan = S.schedule
+    part, kv_head, own_row = _split_program(S, C)
     seq = load_sequence(P, S, C, cursor.index)
-    origin, low, high, cost = _extent(S, C, seq)
+    origin, _, _, cost = _extent(S, C, seq)
     rows = seq.q_len * C.group
     first, room = cursor.position - cursor.start, cursor.end - cursor.start
     splittable = (plan.parts > 0) & (rows <= plan.slot_rows)
@@ -119,18 +119,30 @@ def next_segment(P: Value, S: Value, C: tl.constexpr, part: Value, cursor: Value
         ordinal = part
         slot = tl.where(first == 0, plan.parts + part, part)
     is_first, is_last = first == 0, last == cost
+    # The combine kernel finds a sequence's splits by these ordinals, which rise by one from each to the next.
+    record, recording = split_record(P, S, C, cursor.index), active & (plan.parts > 0) & (kv_head + own_row == 0)
+    tl.store(record, ordinal, mask=recording & is_first)
+    tl.store(record + 1, ordinal, mask=recording & is_last)
+
+    first_row, whole = own_row + cursor.rows_done, is_first & is_last
+    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
     high = tl.minimum(high, origin + tl.maximum(last - plan.overhead, 0) * C.tile.keys)
-    origin += tl.maximum(first - plan.overhead, 0) * C.tile.keys
-    slot = tl.where(is_first & is_last, -1, slot)
-    segment = Segment(tl.where(active, rows, 0), origin, low, high, slot, is_first, is_last, ordinal)
-    position = cursor.start + last
-    end = tl.where(plan.parts > 0, cursor.end, 0)
-    return seq, segment, Cursor(cursor.index + is_last, tl.where(is_last, position, cursor.start), position, end)
+    origin = tl.where(whole, block_origin(C, low), origin + tl.maximum(first - plan.overhead, 0) * C.tile.keys)
+    exists, slot = active & (first_row < rows), tl.where(whole, -1, slot)
+    work = Work(exists, seq, kv_head, first_row, origin, low, high, shared_low, tl.minimum(shared_high, high), slot)
+
+    # A sequence with more rows than expected takes several passes.
+    rows_done = cursor.rows_done + plan.row_tiles * C.tile.rows
+    again = active & (own_row + rows_done < rows)
+    position, finished = tl.where(again, cursor.position, cursor.start + last), is_last & ~again
+    index, start = cursor.index + finished, tl.where(finished, position, cursor.start)
+    end = tl.where((plan.parts > 0) | again, cursor.end, 0)
+    return work, Cursor(index, start, position, end, tl.where(again, rows_done, 0))
 
 
 @triton.jit
 def split_slot(S: Value, C: tl.constexpr, index: Value, first_ordinal: Value, split: Value) -> Value:
-    """The slot in which `next_segment` put a sequence's n-th split."""
+    """The slot in which `_next_segment` put a sequence's n-th split."""
     if C.batch_invariant:
         slot = (index - S.schedule.first_sequence) * S.schedule.max_splits + split
     else:
@@ -139,7 +151,7 @@ def split_slot(S: Value, C: tl.constexpr, index: Value, first_ordinal: Value, sp
 
 
 @triton.jit
-def split_program(S: Value, C: tl.constexpr) -> Value:
+def _split_program(S: Value, C: tl.constexpr) -> Value:
     """This program's part, KV head and first row. Programs that read the same tokens run side by side."""
     program = tl.program_id(0)
     tile, rest = program % S.schedule.row_tiles, program // S.schedule.row_tiles
@@ -188,3 +200,53 @@ def tile_keys(S: Value, C: tl.constexpr, seq: Value, first_row: Value, ROWS: tl.
     low, shared_high = visible_keys(S, C, seq, first_row // C.group)
     shared_low, high = visible_keys(S, C, seq, tl.minimum((first_row + ROWS - 1) // C.group, seq.q_len - 1))
     return low, high, shared_low, shared_high
+
+
+@triton.jit
+def tile_work(P: Value, S: Value, C: tl.constexpr, index: Value, kv_head: Value, first_row: Value) -> Value:
+    """The work of a tile that `locate_tile` found."""
+    seq = load_sequence(P, S, C, index)
+    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
+    origin, whole = block_origin(C, low), index * 0 - 1
+    return Work(first_row >= 0, seq, kv_head, first_row, origin, low, high, shared_low, shared_high, whole)
+
+
+@triton.jit
+def first_cursor(P: Value, S: Value, C: tl.constexpr, lanes: Value) -> Value:
+    """Where this program starts. `lanes` is arange(PLAN_WIDTH)."""
+    if C.tile.splits:
+        cursor = _start_of_part(P, S, C, lanes)
+    else:
+        tile = tl.program_id(0)
+        cursor = Cursor(tile * 0, tile * 0, tile, S.schedule.tiles, tile * 0)
+    return cursor
+
+
+@triton.jit
+def has_work(S: Value, cursor: Value) -> Value:
+    return (cursor.position < cursor.end) & (cursor.index < S.schedule.end_sequence)
+
+
+@triton.jit
+def take_work(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
+    """The work at the cursor, which may not exist, and the cursor after it."""
+    if C.tile.splits:
+        work, cursor = _next_segment(P, S, C, cursor)
+    else:
+        index, kv_head, first_row = locate_tile(P, S, C, cursor.position)
+        work = tile_work(P, S, C, index, kv_head, first_row)
+        position = cursor.position + tl.num_programs(0)
+        cursor = Cursor(cursor.index, cursor.start, position, cursor.end, cursor.rows_done)
+    return work, cursor
+
+
+@triton.jit
+def tile_counter(P: Value) -> Value:
+    """How many tiles persistent programs have claimed, beyond the one that each starts with."""
+    return P.scratch.to(tl.pointer_type(tl.int32), bitcast=True)
+
+
+@triton.jit
+def reset_tile_counter(P: Value, S: Value, C: tl.constexpr) -> None:
+    wait_for_previous_kernel(C)
+    tl.store(tile_counter(P), 0)

@@ -1,0 +1,280 @@
+"""MLA with many heads, dense or sparse: 64 rows against a 512-wide latent.
+
+Their sums fill two warp groups' registers. The first computes the scores, hands the weights to the second through
+shared memory, and each multiplies them by half of the latent. A third loads the keys, and widens them if they are FP8.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from attn_hal.fallbacks.triton.hopper.pipeline import (
+    GROUP_THREADS,
+    PLAIN,
+    block_count,
+    block_rows,
+    columns_of,
+    copy_layout,
+    copy_rows,
+    finish_copies,
+    look_up_block,
+    make_ring,
+    mark_free,
+    mark_ready,
+    operand_buffers,
+    plan_lanes,
+    product_layout,
+    ready_when_copied,
+    row_pieces,
+    rows_of,
+    wait_free,
+    wait_ready,
+)
+from attn_hal.fallbacks.triton.hopper.rows import (
+    GROUP_ROWS,
+    as_left_operand,
+    empty_softmax,
+    fold_scores,
+    hide_unseen,
+    row_totals,
+    scale_early,
+    scale_rows,
+    store_rows,
+)
+from attn_hal.fallbacks.triton.kernels.arguments import INF, PACKED_ROPE_OFFSET, PACKED_SCALE_GROUP, Value
+from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.kernels.fp8 import to_float
+from attn_hal.fallbacks.triton.kernels.results import clear_tokens_outside_sequences, finish_work, store_partial
+from attn_hal.fallbacks.triton.kernels.schedule import first_cursor, has_work, take_work
+from attn_hal.fallbacks.triton.kernels.sequence import load_scales, query_offsets
+
+_HALF = gl.constexpr(256)
+_PIECE = PACKED_SCALE_GROUP
+_PIECES = gl.constexpr(4)
+
+
+class Buffers(NamedTuple):
+    q: Value
+    qv: Value
+    k: Value
+    v: Value
+    missing: Value  # sparse attention: -inf for each index that names no key, else 0
+    weights: Value
+    factors: Value  # for the second group's sums: each block's decay, then the final factor
+    q_ring: Value
+    key_ring: Value
+    weight_ring: Value
+
+
+@gluon.jit
+def _load_piece(rows: Value, wanted: Value, START: gl.constexpr, WIDTH: gl.constexpr, END: gl.constexpr) -> Value:
+    pointers, mask = row_pieces(rows, wanted, START, WIDTH, END)
+    return gl.load(pointers, mask, other=0)
+
+
+@gluon.jit
+def _load_narrow(C: gl.constexpr, rope_rows: Value, latent_rows: Value, wanted: Value, PACKED: gl.constexpr) -> Value:
+    """FP8 rows in registers: the rotary part, the latent's pieces, and those pieces' scales."""
+    pieces, scales = (), ()
+    for piece in gl.static_range(_PIECES):
+        pieces += (_load_piece(latent_rows, wanted, piece * _PIECE, _PIECE, C.dim_v),)
+        if PACKED:
+            scales += (gl.load((latent_rows + C.dim_v).to(gl.pointer_type(gl.float32)) + piece, wanted, other=0),)
+    if PACKED:
+        rope_rows = (latent_rows + PACKED_ROPE_OFFSET).to(gl.pointer_type(gl.bfloat16))
+        rope_rows = gl.convert_layout(rope_rows, gl.SliceLayout(1, copy_layout(gl.bfloat16)), assert_trivial=True)
+        wanted = gl.convert_layout(wanted, rope_rows.type.layout, assert_trivial=True)
+    return _load_piece(rope_rows, wanted, 0, C.dim_head, C.dim), pieces, scales
+
+
+@gluon.jit
+def _store_widened(C: gl.constexpr, rope: Value, latent: Value, narrow: Value, FORMAT: gl.constexpr, PACKED: gl.constexpr) -> None:
+    rope_values, pieces, scales = narrow
+    rope.store(to_float(rope_values, "" if PACKED else FORMAT, C).to(rope.dtype))
+    for piece in gl.static_range(_PIECES):
+        values = to_float(pieces[piece], FORMAT, C)
+        if PACKED:
+            values *= scales[piece][:, None]
+        latent.slice(piece * _PIECE, _PIECE, 1).store(values.to(latent.dtype))
+    fence_async_shared()
+
+
+@gluon.jit
+def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, turn: Value) -> None:
+    rows = work.first_row + rows_of(GROUP_ROWS, copy_layout(P.q.dtype.element_ty))
+    wanted = rows < work.seq.q_len * C.group
+    q = P.q + C.score_offset + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
+    qv = P.qv + query_offsets(C, work.seq, work.kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
+    wait_free(buffers.q_ring, turn)
+    if C.q_fp8 == "":
+        copy_rows(buffers.q.index(0), q, wanted, 0, C.dim)
+        copy_rows(buffers.qv.index(0), qv, wanted, 0, C.dim_v)
+        ready_when_copied(buffers.q_ring, turn)
+    else:
+        _store_widened(C, buffers.q.index(0), buffers.qv.index(0), _load_narrow(C, q, qv, wanted, False), C.q_fp8, False)
+        mark_ready(buffers.q_ring, turn)
+
+
+@gluon.jit
+def _load_keys(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value) -> Value:
+    """Load one block, and return the next one's table entries."""
+    WIDENS: gl.constexpr = P.k.dtype.element_ty.primitive_bitwidth == 8
+    lanes = rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
+    k, wanted = block_rows(S, C, work, block, lanes, entries, P.k, (S.k_outer, S.k_token, S.k_head))
+    v = k
+    if not C.mla_conventions:
+        v, _ = block_rows(S, C, work, block, lanes, entries, P.v, (S.v_outer, S.v_token, S.v_head))
+    if WIDENS:
+        narrow = _load_narrow(C, k + C.score_offset, v, wanted, C.packed_tokens)
+    upcoming = look_up_block(P, S, C, work, block + 1, lanes)
+    stage = wait_free(buffers.key_ring, turn)
+    if WIDENS:
+        FORMAT: gl.constexpr = "e4m3fn" if C.packed_tokens else C.kv_fp8
+        _store_widened(C, buffers.k.index(stage), buffers.v.index(stage), narrow, FORMAT, C.packed_tokens)
+    else:
+        copy_rows(buffers.v.index(stage), v, wanted, 0, C.dim_v)
+        copy_rows(buffers.k.index(stage), k + C.score_offset, wanted, 0, C.dim)
+    if C.sparse:
+        buffers.missing.index(stage).store(gl.where(wanted, 0.0, -INF))
+    ready_when_copied(buffers.key_ring, turn)
+    mark_ready(buffers.key_ring, turn)
+    return upcoming
+
+
+@gluon.jit
+def _produce(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
+    lanes = rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
+    q_turn, turn = gl.to_tensor(0), gl.to_tensor(0)
+    while has_work(S, cursor):
+        work, cursor = take_work(P, S, C, cursor)
+        if work.exists:
+            entries = look_up_block(P, S, C, work, 0, lanes)
+            for block in range(block_count(C, work)):
+                entries = _load_keys(P, S, C, buffers, work, block, entries, turn)
+                turn += 1
+                # The first stage comes free before the queries do.
+                if block == 0:
+                    _load_queries(P, S, C, buffers, work, q_turn)
+            q_turn += 1
+    clear_tokens_outside_sequences(P, S, C, plan_lanes())
+    finish_copies()
+
+
+@gluon.jit
+def _store_half(P: Value, S: Value, C: gl.constexpr, work: Value, FIRST: gl.constexpr, sums: Value, factor: Value) -> None:
+    if work.slot < 0:
+        store_rows(P, S, C, work, work.first_row, FIRST, scale_rows(sums, factor))
+    elif C.tile.splits:
+        layout: gl.constexpr = sums.type.layout
+        rows, columns = rows_of(GROUP_ROWS, layout), columns_of(_HALF, layout)
+        store_partial(P, S, C, work, work.first_row + rows[:, None], FIRST + columns[None, :], sums)
+
+
+@gluon.jit
+def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_scale: Value) -> Value:
+    """A block's scores, and the scale that they still need."""
+    zeros = gl.zeros([GROUP_ROWS, C.tile.keys], gl.float32, product_layout(C.tile.keys))
+    k, v = buffers.k.index(stage).permute((1, 0)), buffers.v.index(stage).permute((1, 0))
+    pending = warpgroup_mma(buffers.q.index(0), k, zeros, use_acc=False, is_async=True)
+    if C.mla_conventions or not (C.has_k_descale or C.has_v_descale):
+        scores = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.qv.index(0), v, pending, is_async=True)])
+        scale = k_scale
+    else:
+        from_k = warpgroup_mma_wait(0, deps=[pending]) * k_scale
+        scores, scale = from_k + warpgroup_mma(buffers.qv.index(0), v, zeros, use_acc=False) * v_scale, 1.0
+    return scores, scale
+
+
+@gluon.jit
+def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
+    SCORES: gl.constexpr = product_layout(C.tile.keys)
+    SUMS: gl.constexpr = product_layout(_HALF)
+    q_turn, turn, handed = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    while has_work(S, cursor):
+        work, cursor = take_work(P, S, C, cursor)
+        if work.exists:
+            k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
+            peak, total = empty_softmax(SCORES)
+            sums = gl.zeros([GROUP_ROWS, _HALF], gl.float32, SUMS)
+            blocks = block_count(C, work)
+            wait_ready(buffers.q_ring, q_turn)
+            for block in range(blocks):
+                stage = wait_ready(buffers.key_ring, turn)
+                scores, scale = _scores(C, buffers, stage, k_scale, v_scale)
+                if block == blocks - 1:
+                    mark_free(buffers.q_ring, q_turn)
+                scores = scale_early(S, C, scores, scale)
+                if C.sparse:
+                    scores += buffers.missing.index(stage).load(gl.SliceLayout(0, SCORES))[None, :]
+                else:
+                    scores = hide_unseen(S, C, work, work.first_row, work.origin + block * C.tile.keys, scores)
+                weights, decay, peak, total = fold_scores(C, scores, scale, peak, total)
+                weights = as_left_operand(weights, buffers.v.dtype, SUMS)
+                v = buffers.v.index(stage).slice(0, _HALF, 1)
+                pending = warpgroup_mma(weights, v, scale_rows(sums, decay), is_async=True)
+                wait_free(buffers.weight_ring, handed)
+                buffers.weights.index(0).store(weights)
+                buffers.factors.store(decay)
+                fence_async_shared()
+                mark_ready(buffers.weight_ring, handed)
+                sums, weights = warpgroup_mma_wait(0, deps=[pending, weights])
+                mark_free(buffers.key_ring, turn)
+                turn, handed = turn + 1, handed + 1
+            rows = work.first_row + rows_of(GROUP_ROWS, SCORES)
+            factor = finish_work(P, S, C, work, rows, peak, row_totals(total, SCORES))
+            wait_free(buffers.weight_ring, handed)
+            buffers.factors.store(factor)
+            mark_ready(buffers.weight_ring, handed)
+            _store_half(P, S, C, work, 0, sums, factor)
+            q_turn, handed = q_turn + 1, handed + 1
+
+
+@gluon.jit
+def _follow(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
+    SUMS: gl.constexpr = product_layout(_HALF)
+    turn, handed = gl.to_tensor(0), gl.to_tensor(0)
+    while has_work(S, cursor):
+        work, cursor = take_work(P, S, C, cursor)
+        if work.exists:
+            sums = gl.zeros([GROUP_ROWS, _HALF], gl.float32, SUMS)
+            for _ in range(block_count(C, work)):
+                v = buffers.v.index(wait_ready(buffers.key_ring, turn)).slice(_HALF, _HALF, 1)
+                wait_ready(buffers.weight_ring, handed)
+                sums = scale_rows(sums, buffers.factors.load(gl.SliceLayout(1, SUMS)))
+                sums = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.weights.index(0), v, sums, is_async=True)])
+                mark_free(buffers.key_ring, turn)
+                mark_free(buffers.weight_ring, handed)
+                turn, handed = turn + 1, handed + 1
+            wait_ready(buffers.weight_ring, handed)
+            factor = buffers.factors.load(gl.SliceLayout(1, SUMS))
+            mark_free(buffers.weight_ring, handed)
+            _store_half(P, S, C, work, _HALF, sums, factor)
+            handed += 1
+
+
+@gluon.jit
+def latent_attention(P: Value, S: Value, C: gl.constexpr) -> None:
+    DTYPE: gl.constexpr = P.out.dtype.element_ty
+    STAGES: gl.constexpr = C.tile.stages
+    buffers = Buffers(
+        operand_buffers(DTYPE, 1, GROUP_ROWS, C.dim_head),
+        operand_buffers(DTYPE, 1, GROUP_ROWS, C.dim_v),
+        operand_buffers(DTYPE, STAGES, C.tile.keys, C.dim_head),
+        operand_buffers(DTYPE, STAGES, C.tile.keys, C.dim_v),
+        gl.allocate_shared_memory(gl.float32, [STAGES, C.tile.keys], PLAIN),
+        operand_buffers(DTYPE, 1, GROUP_ROWS, C.tile.keys),
+        gl.allocate_shared_memory(gl.float32, [GROUP_ROWS], PLAIN),
+        make_ring(1, GROUP_THREADS if C.q_fp8 == "" else 1, 1),
+        make_ring(STAGES, GROUP_THREADS + 1, 2),
+        make_ring(1, 1, 1),
+    )
+    wait_for_previous_kernel(C)
+    cursor = first_cursor(P, S, C, plan_lanes())
+    PRODUCER: gl.constexpr = 128 if P.k.dtype.element_ty.primitive_bitwidth == 8 else 88
+    gl.warp_specialize(
+        [(_lead, (P, S, C, buffers, cursor)), (_follow, (P, S, C, buffers, cursor)), (_produce, (P, S, C, buffers, cursor))],
+        [4, 4],
+        [168 if PRODUCER > 88 else 184, PRODUCER],
+    )

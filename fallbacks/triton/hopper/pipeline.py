@@ -1,0 +1,182 @@
+"""Shared memory that producer warps fill and consumer warps drain, stage by stage.
+
+Copies are per-thread and asynchronous, not bulk ones: they follow a page table of any page size, put zeros in place
+of keys that may hold NaN, and need no descriptor built on the host.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from attn_hal.fallbacks.triton.kernels.arguments import PLAN_WIDTH, Value
+from attn_hal.fallbacks.triton.kernels.sequence import is_slot, load_pages, locate_keys
+
+GROUP_THREADS = gl.constexpr(128)
+# A vector that every thread of a warp group holds one element of, or all of if it has one.
+LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+class Ring(NamedTuple):
+    """A pair of barriers for each stage. Stages are used in turn: `turn` counts every use so far."""
+
+    ready: Value
+    free: Value
+
+
+@gluon.jit
+def make_ring(STAGES: gl.constexpr, FILLERS: gl.constexpr, DRAINERS: gl.constexpr) -> Value:
+    ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(ready.index(stage), count=FILLERS)
+        mbarrier.init(free.index(stage), count=DRAINERS)
+    return Ring(ready, free)
+
+
+@gluon.jit
+def stage_of(ring: Value, turn: Value) -> Value:
+    return (turn.to(gl.uint32) % ring.ready.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _lap(ring: Value, turn: Value) -> Value:
+    return (turn.to(gl.uint32) // ring.ready.shape[0]).to(gl.int32) & 1
+
+
+@gluon.jit
+def wait_free(ring: Value, turn: Value) -> Value:
+    mbarrier.wait(ring.free.index(stage_of(ring, turn)), _lap(ring, turn) ^ 1)
+    return stage_of(ring, turn)
+
+
+@gluon.jit
+def wait_ready(ring: Value, turn: Value) -> Value:
+    mbarrier.wait(ring.ready.index(stage_of(ring, turn)), _lap(ring, turn))
+    return stage_of(ring, turn)
+
+
+@gluon.jit
+def ready_when_copied(ring: Value, turn: Value) -> None:
+    """Counts as one filler for each thread."""
+    async_copy.mbarrier_arrive(ring.ready.index(stage_of(ring, turn)), increment_count=False)
+
+
+@gluon.jit
+def mark_ready(ring: Value, turn: Value) -> None:
+    """Counts as one filler, once the whole warp group has got here."""
+    gl.thread_barrier()
+    mbarrier.arrive(ring.ready.index(stage_of(ring, turn)))
+
+
+@gluon.jit
+def mark_free(ring: Value, turn: Value) -> None:
+    gl.thread_barrier()
+    mbarrier.arrive(ring.free.index(stage_of(ring, turn)))
+
+
+@gluon.jit
+def finish_copies() -> None:
+    """A warp must not exit with copies in flight."""
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.constexpr_function
+def operand_layout(shape: Any, dtype: Any) -> Any:
+    return gl.NVMMASharedLayout.get_default_for(list(shape), dtype)
+
+
+@gluon.jit
+def operand_buffers(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Value:
+    """Matrix operands in shared memory; a placeholder where there are no columns."""
+    if COLUMNS == 0:
+        buffers = gl.to_tensor(0)
+    else:
+        buffers = gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, COLUMNS], operand_layout([ROWS, COLUMNS], DTYPE))
+    return buffers
+
+
+@gluon.constexpr_function
+def copy_layout(dtype: Any) -> Any:
+    """Eight threads move 128 bytes of a row."""
+    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def product_layout(columns: Any, depth: Any = 16) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(columns, 256), depth])
+
+
+@gluon.jit
+def rows_of(COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> Value:
+    return gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
+
+
+@gluon.jit
+def columns_of(COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> Value:
+    return gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))
+
+
+@gluon.jit
+def plan_lanes() -> Value:
+    return gl.arange(0, PLAN_WIDTH, gl.BlockedLayout([2], [32], [4], [0]))
+
+
+@gluon.jit
+def row_pieces(rows: Value, wanted: Value, START: gl.constexpr, WIDTH: gl.constexpr, END: gl.constexpr) -> Value:
+    """Pointers to columns [START, START + WIDTH) of each row, and which of them exist."""
+    layout: gl.constexpr = rows.type.layout.parent
+    columns = START + columns_of(WIDTH, layout)[None, :]
+    mask = wanted[:, None]
+    if START + WIDTH > END:
+        mask = mask & (columns < END)
+    return rows[:, None] + columns, mask
+
+
+@gluon.jit
+def copy_rows(buffer: Value, rows: Value, wanted: Value, START: gl.constexpr, END: gl.constexpr) -> None:
+    pointers, mask = row_pieces(rows, wanted, START, buffer.shape[1], END)
+    async_copy.async_copy_global_to_shared(buffer, pointers, mask, cache_modifier=".cg")
+
+
+@gluon.jit
+def copy_spans(C: gl.constexpr, head: Value, tail: Value, stage: Value, rows: Value, wanted: Value) -> None:
+    """The one or two spans of q or k."""
+    copy_rows(head.index(stage), rows + C.score_offset, wanted, 0, C.dim)
+    if C.dim_tail > 0:
+        copy_rows(tail.index(stage), rows + C.score_offset, wanted, C.dim_head, C.dim)
+
+
+@gluon.jit
+def block_count(C: gl.constexpr, work: Value) -> Value:
+    """At least one, so that rows with no keys take the common path."""
+    return gl.maximum((work.high - work.origin + C.tile.keys - 1) // C.tile.keys, 1)
+
+
+@gluon.jit
+def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value, lanes: Value) -> Value:
+    """A block's table entries. Ask a block ahead, to hide the wait."""
+    start = work.origin + block * C.tile.keys
+    if C.page_size == 0:
+        entries = start
+    elif C.tile_in_one_page:
+        entries = load_pages(P, S, C, work.seq, start, start < work.high)
+    else:
+        entries = load_pages(P, S, C, work.seq, start + lanes, start + lanes < work.high)
+    return entries
+
+
+@gluon.jit
+def block_rows(
+    S: Value, C: gl.constexpr, work: Value, block: Value, lanes: Value, entries: Value, cache: Value, strides: Value
+) -> Value:
+    """Where each key of a block starts in a cache with these (outer, token, head) strides, and whether to read it."""
+    keys = work.origin + block * C.tile.keys + lanes
+    wanted = is_slot(S, C, entries) if C.sparse else keys < work.high
+    if C.has_left_edge and C.tile_in_one_page:
+        wanted &= keys >= work.low
+    outer, token = locate_keys(S, C, work.seq, keys, entries)
+    return cache + work.kv_head.to(gl.int64) * strides[2] + outer * strides[0] + token * strides[1], wanted
