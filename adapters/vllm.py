@@ -71,7 +71,9 @@ class _Fa3(_FlashAttention):
     keywords = ("q_v", "window_size", "q_descale", "k_descale", "v_descale", "num_splits", "out")
 
     def kernel_refusals(self, signature: Signature) -> Iterator[str]:
-        return fa3.fa3_refusals(signature, self.device)
+        yield from fa3.fa3_refusals(signature, self.device)
+        if packed_keys(signature) and Feature.WINDOW in signature.features:
+            yield "reads on into the next packed sequence, and so behind its window"
 
     def attention(self, request: Request) -> Kernel:
         cached, (left, right) = not operands.has_packed_keys(request), request.window

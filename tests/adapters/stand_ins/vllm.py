@@ -1,0 +1,47 @@
+"""vLLM 0.11 and 0.35."""
+
+from tests.adapters.stand_ins import flash_mla, module, package
+from tests.adapters.stand_ins.arithmetic import fa3_tile, flash
+from tests.adapters.stand_ins.flash_attn import fa2
+
+
+def flash_attn_varlen_func(
+    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None, q_v=None, dropout_p=0.0,
+    softmax_scale=None, causal=False, window_size=None, softcap=0.0, alibi_slopes=None, deterministic=False,
+    return_attn_probs=False, block_table=None, return_softmax_lse=False, out=None, scheduler_metadata=None,
+    q_descale=None, k_descale=None, v_descale=None, num_splits=0, fa_version=2, s_aux=None,
+):  # fmt: skip
+    assert (cu_seqlens_k is None) != (seqused_k is None) and cu_seqlens_q is not None and s_aux is None
+    left, right = window_size or (-1, -1)
+    left = -1 if left >= max_seqlen_k - 1 else left
+    windowed = left >= 0 or (right > 0 and not causal)
+    options = {
+        "scale": softmax_scale or q.shape[-1] ** -0.5, "causal": causal, "softcap": softcap, "cu_q": cu_seqlens_q,
+        "window": (max_seqlen_k - 1 if windowed and left < 0 else left, right), "max_q": max_seqlen_q,
+        "cu_k": cu_seqlens_k, "lengths": seqused_k, "table": block_table,
+    }  # fmt: skip
+    if fa_version == 2:
+        assert num_splits <= 1 and (k.dim() == 3 or (block_table is not None and k.shape[1] % 16 == 0))
+        assert seqused_k is None or seqused_k.max() <= max_seqlen_k, "its splits end at max_seqlen_k"
+        result, lse = fa2(q, k, v, **options)
+    else:
+        tile = fa3_tile(q, k, v, max_seqlen_q, q_v, block_table, key_by_key=windowed)
+        descales = q_descale, k_descale, v_descale
+        result, lse = flash(q, k, v, qv=q_v, descales=descales, tile=tile, exact_window=True, **options)
+    result = result if out is None else out.copy_(result)
+    return (result, lse) if return_softmax_lse else result
+
+
+def _flash_attn(generations):
+    return module("vllm.vllm_flash_attn", flash_attn_varlen_func, is_fa_version_supported=generations.__contains__)
+
+
+def old(generations=(2, 3), verdict=(True, None)):
+    name = "vllm.attention.ops.flashmla"
+    mla = flash_mla.tensor_plans(name, "flash_mla_sparse_prefill", is_flashmla_supported=lambda: verdict)
+    return package(mla, _flash_attn(generations))
+
+
+def new(generations=(2, 3), verdict=(True, None)):
+    checks = dict.fromkeys(("is_flashmla_dense_supported", "is_flashmla_sparse_supported"), lambda: verdict)
+    return package(flash_mla.object_plans("vllm.v1.attention.ops.flashmla", **checks), _flash_attn(generations))

@@ -1,0 +1,111 @@
+"""Each adapter on a stand-in for each release of its package: right or refused always, and never idle."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attn_hal
+from attn_hal.cli.check_worker import judge
+from attn_hal.conformance import CASES, Case, verify
+from attn_hal.conformance.cases import DECODE, EXTEND, LATENT, PREFILL
+from tests.adapters.edges import EDGES
+from tests.adapters.stand_ins import flash_attn, flash_mla, intel, module, package, vllm
+
+_ALL = {case.name: case for case in (*CASES, *(Case(name, "edges", spec) for name, spec in EDGES.items()))}
+_MLA = {name for name in _ALL if name.startswith(("mla", "sparse"))}
+
+_DENSE_MLA = "mla-decode mla-verify mla-long mla-empty-rows"
+_SPARSE = "sparse-decode-656-bytes sparse-prefill-plain sparse-prefill-base-2"
+_SPARSE_SINKS = f"{_SPARSE} sparse-decode-sink sparse-prefill-sink-and-lengths"
+_VARLEN = "varlen-prefill varlen-cached-prefix varlen-empty-rows"
+_PAGED = "decode-paged extend-ragged extend-no-max-seqlen varlen-paged"
+_FA3 = f"{_VARLEN} {_PAGED} dense-cache-batch-idx fp8-descales qv-decode whole-tiles-128-page-128 sinks-empty-rows"
+
+
+def _sgl_gpu(**options):
+    return package(flash_attn.sgl(**options), flash_mla.tensor_plans("sgl_kernel.flash_mla"))
+
+
+# For each: the provider, the machine, its modules, and the cases that it must serve.
+RELEASES = {
+    "flash_mla-dense-only": ("flash_mla", "h100", [flash_mla.dense_only()], _DENSE_MLA),
+    "flash_mla-tensor-plans": ("flash_mla", "h100", [flash_mla.tensor_plans()], f"{_DENSE_MLA} {_SPARSE}"),
+    "flash_mla-object-plans": ("flash_mla", "h100", [flash_mla.object_plans()], f"{_DENSE_MLA} {_SPARSE_SINKS}"),
+    "sgl-flash-mla-sm100": ("flash_mla", "b200", [flash_mla.with_legacy()], _SPARSE),
+    "flash_mla-hygon": ("flash_mla", "dcu", [flash_mla.hygon()], f"{_DENSE_MLA} mla-fp8-no-scale mla-fp8-e5m2"),
+    "vllm-0.11": ("vllm", "h100", vllm.old(generations=()), f"{_DENSE_MLA} {_SPARSE}"),
+    "vllm-0.35": ("vllm", "h100", vllm.new(), f"{_FA3} window-extend freed-pages {_DENSE_MLA} {_SPARSE_SINKS}"),
+    "vllm-sm80": ("vllm", "a100", vllm.old(generations=(2,)), f"{_VARLEN} extend-ragged batched-page-64"),
+    "sgl-kernel-sm90": ("sgl_kernel", "h100", _sgl_gpu(), f"{_FA3} dense-cache-leftpad {_DENSE_MLA} {_SPARSE}"),
+    "sgl-kernel-sm100": ("sgl_kernel", "b200", _sgl_gpu(supported=False), f"{_VARLEN} {_PAGED}"),
+    "sgl_fa3-sm80": ("sgl_kernel", "a100", [flash_attn.sgl("sgl_fa3", has_fa4=False)], f"{_VARLEN} {_PAGED}"),
+    "sgl-amx-0.5.4": ("sgl_kernel", "amx", [module("sgl_kernel")], f"{_VARLEN} {_PAGED} mla-decode"),
+    "sgl-amx-1.0.1": ("sgl_kernel", "amx", [module("sgl_kernel")], f"{_VARLEN} {_PAGED} mla-decode"),
+    "fa2-cuda": ("flash_attn", "rtx5090", [flash_attn.version_2()], f"{_VARLEN} batched-page-256 softcap-varlen"),
+    "fa2-rocm": ("flash_attn", "mi300", [flash_attn.version_2(128, False)], f"{_VARLEN} batched-page-256"),
+    "fa2-dcu": ("flash_attn", "dcu", [flash_attn.version_2(64, False)], f"{_VARLEN} batched-page-64"),
+    "fa3": ("flash_attn", "h100", [flash_attn.version_3()], _FA3),
+    "fa4": ("flash_attn", "b200", package(flash_attn.version_4()), f"{_VARLEN} {_PAGED}"),
+    "ipex-cpu": ("ipex", "cpu", [intel.ipex("cpu")], f"{_VARLEN} decode-paged shared-first-page one-kv-head-extend"),
+    "ipex-xpu": ("ipex", "xpu", [intel.ipex("xpu")], "batched-page-64 whole-tiles-128-page-128"),
+}
+
+
+@pytest.fixture
+def release(process, monkeypatch):
+    def start(name):
+        provider, machine, modules, _ = RELEASES[name]
+        if name.startswith("sgl-amx"):
+            monkeypatch.setitem(vars(torch.ops), "sgl_kernel", intel.amx_ops(name.rpartition("-")[2]))
+        process.on(machine)
+        process.imports(modules)
+        return provider
+
+    return start
+
+
+@pytest.mark.parametrize("name", RELEASES)
+def test_right_or_refused(release, name):
+    provider, required = release(name), RELEASES[name][3].split()
+    # Building a call only to see it refused for its op is most of this test's time.
+    groups = [group for group in (_MLA, _ALL.keys() - _MLA) if group & set(required)]
+    outcomes = {case: judge(_ALL[case], provider, "cpu") for group in groups for case in sorted(group)}
+    assert {case: detail for case, (status, detail) in outcomes.items() if status == "WRONG"} == {}
+    assert {case: outcomes[case].detail for case in required if outcomes[case].status != "pass"} == {}
+
+
+@pytest.mark.parametrize("name", ["flash_mla-tensor-plans", "flash_mla-object-plans", "flash_mla-hygon"])
+def test_each_call_is_planned_for_its_own_lengths(release, name):
+    call = LATENT.build()
+    with attn_hal.use(release(name)):
+        verify(call)
+        verify(call.replace(cache_seqlens=call.arguments["cache_seqlens"] // 2))
+
+
+@pytest.mark.parametrize("name", ["vllm-0.35", "sgl-kernel-sm90", "fa4"])
+def test_a_dimension_of_size_one_may_carry_any_stride(release, name):
+    call = replace(DECODE, kv_heads=1, page_size=1).build()
+    caches = {key: call.arguments[key] for key in ("k_cache", "v_cache")}
+    with attn_hal.use(release(name)):
+        verify(call.replace(**{key: cache.as_strided(cache.shape, (64, 3, 5, 1)) for key, cache in caches.items()}))
+
+
+@pytest.mark.parametrize("name", ["fa4", "sgl-kernel-sm100"])
+def test_fa4_gets_the_score_mod_and_its_tensors(release, name):
+    call = replace(PREFILL, scale=0.1).build()
+    with attn_hal.use(release(name)):
+        doubled = call.replace(score_mod=lambda scores, aux: scores * aux[0], aux_tensors=[torch.tensor(2.0)]).run()
+        torch.testing.assert_close(doubled, verify(call.replace(softmax_scale=0.2)))
+
+
+def test_fa3_refuses_the_score_mod_that_it_would_drop(release):
+    call = PREFILL.build().replace(score_mod=lambda scores, aux: scores)
+    with attn_hal.use(release("sgl-kernel-sm90")), pytest.raises(attn_hal.UnsupportedError, match="score_mod"):
+        call.run()
+
+
+def test_a_long_amx_extend_goes_in_runs(release, monkeypatch):
+    monkeypatch.setattr("attn_hal.adapters.routes.sgl_amx._LONGEST_EXTEND", 16)
+    with attn_hal.use(release("sgl-amx-0.5.4")):
+        verify(replace(EXTEND, q_lens=(40, 1, 70), lse=False).build())

@@ -1,0 +1,89 @@
+"""Providers from other packages."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import attn_hal
+from attn_hal.conformance import verify
+from attn_hal.conformance.cases import PREFILL
+from attn_hal.hal import registry
+from tests.resolver import toy
+from tests.resolver.test_choice import DEFAULT_ORDER, explained
+
+_ROOT = Path(__file__).parents[2]
+
+
+def test_the_documented_plug_in_installs_and_passes_check(tmp_path):
+    page = (_ROOT / "docs" / "plugins.md").read_text()
+    files = dict(re.findall(r"```(?:toml|python)\n# (\S+)\n(.*?)```", page, re.DOTALL))
+    assert files.keys() == {"pyproject.toml", "acme_attention.py"}
+    assert sum(text.count("\n") for text in files.values()) < 50
+    source, site = tmp_path / "source", tmp_path / "site"
+    source.mkdir()
+    for name, text in files.items():
+        (source / name).write_text(text)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target"]
+    subprocess.run([*pip, site, source], check=True, capture_output=True)
+
+    check = [sys.executable, "-m", "attn_hal", "check", "--provider", "acme", "--device", "cpu", "--json"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), str(_ROOT)])}
+    result = subprocess.run(
+        [*check, "--cases", "varlen,empty,softcap"], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    statuses = {each["case"]: each["status"] for each in json.loads(result.stdout)["results"]}
+    assert (statuses["varlen-cached-prefix"], statuses["softcap-varlen"]) == ("pass", "refused")
+
+
+def test_each_says_where_it_goes(process):
+    toy.install(process, usual="", first="before = 'Flash-MLA'", last="before = 'torch'", ahead="before = 'usual'")
+    expected = ("first", *DEFAULT_ORDER[:5], "ahead", "usual", "triton", "native", "last", "torch")
+    assert registry.default_order() == expected
+    with attn_hal.use("LAST"):
+        verify(PREFILL.build())
+
+
+def test_two_that_each_want_to_precede_the_other_both_get_a_place(process):
+    toy.install(process, one="before = 'two'", two="before = 'one'")
+    assert registry.default_order()[5:8] == ("two", "one", "triton")
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ("before = 'cuda'", "before has 'cuda', expected one of: flash_mla"),
+        ("features = {'causal'}", "expected a frozenset of Feature"),
+        ("def __init__(self):\n    raise SystemExit('no driver')", "SystemExit: no driver"),
+        ("def __new__(cls):\n    return 3", "expected an attn_hal.plugin.Provider"),
+    ],
+)
+def test_a_broken_one_is_passed_over_with_its_reason(process, body, why):
+    toy.install(process, broken=body, sound="")
+    explanation = explained()
+    assert explanation.provider == "sound"
+    assert why in explanation.refusals["broken"][0]
+
+
+def test_one_whose_import_ends_the_process(process):
+    process.install({"fatal.py": "import os\nos._exit(3)"}, "fatal", entry_points=["fatal = fatal:Provider"])
+    assert "ends the process (status 3)" in explained().refusals["fatal"][0]
+
+
+def test_a_disabled_one_is_not_imported(process):
+    toy.install(process, imported=False, acme="")
+    process.set(DISABLE="acme")
+    assert explained().refusals["acme"] == ["disabled by ATTN_HAL_DISABLE"]
+    assert "toy_kernels" not in sys.modules
+
+
+def test_none_can_take_a_built_in_name(process):
+    kernels = toy.install(process, torch="")
+    with pytest.warns(UserWarning, match="'torch' is taken"), attn_hal.use("torch"):
+        verify(PREFILL.build())
+    assert not kernels.RUN
