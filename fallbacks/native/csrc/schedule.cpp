@@ -6,7 +6,7 @@
 #include <cmath>
 
 namespace attn_hal {
-extern "C" { __attribute__((visibility("default"))) int64_t attn_hal_tune[32] = {64, 256, 512, 8, 2, 128, 256, 1, 100, 0, 0, 0}; }  // TUNE
+extern "C" { __attribute__((visibility("default"))) int64_t attn_hal_tune[32] = {64, 256, 512, 8, 2, 128, 256, 1, 100, 0, 8, 0}; }  // TUNE
 namespace {
 
 // Up to this many rows per KV head, a task's time goes on reading the cache and not on arithmetic.

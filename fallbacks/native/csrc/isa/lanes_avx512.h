@@ -48,3 +48,11 @@ ATTN_HAL_INLINE void transpose(Floats (&rows)[kLanes]) {
     rows[i + 12] = (Floats)_mm512_shuffle_i32x4(b, d, 0xdd);
   }
 }
+
+ATTN_HAL_INLINE Quad lane_sums(Floats a, Floats b, Floats c, Floats d) {
+  const __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+  const __m512 cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+  const __m512 quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+  const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}

@@ -52,3 +52,10 @@ ATTN_HAL_INLINE void transpose(Floats (&rows)[kLanes]) {
     rows[3] = Floats{b[2], d[2], b[3], d[3]};
   }
 }
+
+// The sum of the lanes of each of four vectors.
+ATTN_HAL_INLINE Quad lane_sums(Floats a, Floats b, Floats c, Floats d) {
+  Floats rows[] = {a, b, c, d};
+  transpose(rows);
+  return (rows[0] + rows[1]) + (rows[2] + rows[3]);
+}

@@ -27,16 +27,18 @@ struct Multiplier {
     tile_configure(config);
   }
 
+  static int64_t in_place_rows() { return attn_hal_tune[11]; }
+
   ~Multiplier() { tile_release(); }
 
-  static void multiply(const Product& product, Lookahead& lookahead) {
+  static void multiply(const Product& product, Panels panels, Lookahead& lookahead) {
     int64_t column = 0;
     if (product.rows > 16) {
-      if (attn_hal_tune[9]) for (; column < product.columns; column += 32) square<true>(product, column, lookahead);
-      for (; column < product.columns; column += 32) square<false>(product, column, lookahead);
+      if (attn_hal_tune[9]) for (; column < product.columns; column += 32) square<true>(product, column, panels, lookahead);
+      for (; column < product.columns; column += 32) square<false>(product, column, panels, lookahead);
     } else {
-      for (; column + 64 <= product.columns; column += 64) strip<true>(product, column, lookahead);
-      if (column < product.columns) strip<false>(product, column, lookahead);
+      for (; column + 64 <= product.columns; column += 64) strip<true>(product, column, panels, lookahead);
+      if (column < product.columns) strip<false>(product, column, panels, lookahead);
     }
   }
 
@@ -48,18 +50,18 @@ struct Multiplier {
 
   // 32 rows by 32 columns.
   template <bool Stream>
-  static ATTN_HAL_INLINE void square(const Product product, int64_t column, Lookahead& lookahead) {
+  static ATTN_HAL_INLINE void square(const Product product, int64_t column, Panels panels, Lookahead& lookahead) {
     float *const upper = product.result + column, *const lower = upper + 16 * product.result_stride;
     begin_sum<0>(product, upper);
     begin_sum<1>(product, upper + 16);
     begin_sum<2>(product, lower);
     begin_sum<3>(product, lower + 16);
-    const float* right = product.right + column / 16 * product.panel_stride;
+    const float* right = panels.at(0, column).words;
     for (int64_t done = 0; done < product.depth; done += 16, right += 16 * 16) {
       tile_load<4>(product.left + done, product.left_stride);
       Stream ? tile_stream<6>(right, 16) : tile_load<6>(right, 16);
       tile_multiply_add<0, 4, 6>();
-      Stream ? tile_stream<7>(right + product.panel_stride, 16) : tile_load<7>(right + product.panel_stride, 16);
+      Stream ? tile_stream<7>(right + panels.stride, 16) : tile_load<7>(right + panels.stride, 16);
       tile_multiply_add<1, 4, 7>();
       tile_load<5>(product.left + 16 * product.left_stride + done, product.left_stride);
       tile_multiply_add<2, 5, 6>();
@@ -74,7 +76,7 @@ struct Multiplier {
 
   // Up to 16 rows by 64 columns, or by 32.
   template <bool Long>
-  static ATTN_HAL_INLINE void strip(const Product product, int64_t column, Lookahead& lookahead) {
+  static ATTN_HAL_INLINE void strip(const Product product, int64_t column, Panels panels, Lookahead& lookahead) {
     float* const sums = product.result + column;
     begin_sum<0>(product, sums);
     begin_sum<1>(product, sums + 16);
@@ -82,17 +84,17 @@ struct Multiplier {
       begin_sum<2>(product, sums + 32);
       begin_sum<3>(product, sums + 48);
     }
-    const float* right = product.right + column / 16 * product.panel_stride;
+    const float* right = panels.at(0, column).words;
     for (int64_t done = 0; done < product.depth; done += 16, right += 16 * 16) {
       tile_load<4>(product.left + done, product.left_stride);
       tile_load<6>(right, 16);
       tile_multiply_add<0, 4, 6>();
-      tile_load<7>(right + product.panel_stride, 16);
+      tile_load<7>(right + panels.stride, 16);
       tile_multiply_add<1, 4, 7>();
       if constexpr (Long) {
-        tile_load<6>(right + 2 * product.panel_stride, 16);
+        tile_load<6>(right + 2 * panels.stride, 16);
         tile_multiply_add<2, 4, 6>();
-        tile_load<7>(right + 3 * product.panel_stride, 16);
+        tile_load<7>(right + 3 * panels.stride, 16);
         tile_multiply_add<3, 4, 7>();
       }
       lookahead.spend(Long ? 128 : 64);

@@ -28,35 +28,38 @@ struct alignas(64) Fp8Table {
 };
 
 template <Format Stored>
-void convert_fp8(const char* from, int64_t count, float* to) {
+void convert_rows_of(const char* const* tokens, int64_t offset, int64_t rows, int64_t dim, float* to, int64_t stride) {
   static const Fp8Table table(Stored);
   const __m512i low0 = load<__m512i>(table.low), low1 = load<__m512i>(table.low + 64);
   const __m512i high0 = load<__m512i>(table.high), high1 = load<__m512i>(table.high + 64);
   const __m512i sign = _mm512_set1_epi8(-128), unpack_order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
-  for (; count > 0; count -= 64, from += 64, to += 2 * kLanes) {
-    __m512i codes = count >= 64 ? load<__m512i>(from) : _mm512_maskz_loadu_epi8((1ull << count) - 1, from);
-    codes = _mm512_permutexvar_epi64(unpack_order, codes);
-    __m512i low = _mm512_permutex2var_epi8(low0, codes, low1);
-    __m512i high = _mm512_permutex2var_epi8(high0, codes, high1) | (codes & sign);
-    if constexpr (small_float(Stored).negative_zero_is_nan) {
-      const __mmask64 nan = _mm512_cmpeq_epi8_mask(codes, sign);
-      low = _mm512_mask_set1_epi8(low, nan, -1);
-      high = _mm512_mask_set1_epi8(high, nan, -1);
+  for (int64_t row = 0; row < rows; ++row, to += stride) {
+    const char* const from = tokens[row] + offset;
+    for (int64_t i = 0; i < dim; i += 64) {
+      const int64_t left = dim - i;
+      __m512i codes = left >= 64 ? load<__m512i>(from + i) : _mm512_maskz_loadu_epi8((1ull << left) - 1, from + i);
+      codes = _mm512_permutexvar_epi64(unpack_order, codes);
+      __m512i low = _mm512_permutex2var_epi8(low0, codes, low1);
+      __m512i high = _mm512_permutex2var_epi8(high0, codes, high1) | (codes & sign);
+      if constexpr (small_float(Stored).negative_zero_is_nan) {
+        const __mmask64 nan = _mm512_cmpeq_epi8_mask(codes, sign);
+        low = _mm512_mask_set1_epi8(low, nan, -1);
+        high = _mm512_mask_set1_epi8(high, nan, -1);
+      }
+      store(to + i / 2, _mm512_unpacklo_epi8(low, high));
+      if (left > 32) store(to + i / 2 + kLanes, _mm512_unpackhi_epi8(low, high));
     }
-    store(to, _mm512_unpacklo_epi8(low, high));
-    if (count > 32) store(to + kLanes, _mm512_unpackhi_epi8(low, high));
   }
 }
 
-inline void convert(Format format, const char* from, int64_t count, float* to) {
-  switch (format) {
-    case Format::e4m3fn: return convert_fp8<Format::e4m3fn>(from, count, to);
-    case Format::e4m3fnuz: return convert_fp8<Format::e4m3fnuz>(from, count, to);
-    case Format::e5m2: return convert_fp8<Format::e5m2>(from, count, to);
-    case Format::e5m2fnuz: return convert_fp8<Format::e5m2fnuz>(from, count, to);
-    default:
-      for (; count >= 32; count -= 32, from += 64, to += kLanes) store(to, load(from));
-      if (count > 0) store(to, _mm512_maskz_loadu_epi16((1u << count) - 1, from));
+template <>
+inline void convert_rows_of<Format::bf16>(const char* const* tokens, int64_t offset, int64_t rows, int64_t dim,
+                                          float* to, int64_t stride) {
+  for (int64_t row = 0; row < rows; ++row, to += stride) {
+    const char* const from = tokens[row] + offset;
+    int64_t i = 0;
+    for (; i + 32 <= dim; i += 32) store(to + i / 2, load(from + 2 * i));
+    if (i < dim) store(to + i / 2, _mm512_maskz_loadu_epi16((1u << (dim - i)) - 1, from + 2 * i));
   }
 }
 
@@ -67,11 +70,10 @@ ATTN_HAL_INLINE Floats scale_operands(Floats operands, float factor) {
 }
 
 // The cheap interleave works within 128 bits, so the panels take turns at four columns each.
-ATTN_HAL_INLINE void pack_value_word(Format /*bf16*/, const char* const* rows, int64_t offset, float* first,
-                                     float* second) {
-  const __m512i even = load<__m512i>(rows[0] + offset), odd = load<__m512i>(rows[1] + offset);
-  store(first, _mm512_unpacklo_epi16(even, odd));
-  store(second, _mm512_unpackhi_epi16(even, odd));
+ATTN_HAL_INLINE void load_value_word(Format /*bf16*/, const char* const* tokens, int64_t offset, Floats* pair) {
+  const __m512i even = load<__m512i>(tokens[0] + offset), odd = load<__m512i>(tokens[1] + offset);
+  pair[0] = (Floats)_mm512_unpacklo_epi16(even, odd);
+  pair[1] = (Floats)_mm512_unpackhi_epi16(even, odd);
 }
 
 ATTN_HAL_INLINE void restore_columns(float* sums) {

@@ -18,6 +18,9 @@
 #ifdef ATTN_HAL_X86
 #include <immintrin.h>
 #endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #define ATTN_HAL_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

@@ -4,6 +4,7 @@
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef float Quad __attribute__((vector_size(16)));
 
 template <class Value = Floats>
 ATTN_HAL_INLINE Value load(const void* from) {

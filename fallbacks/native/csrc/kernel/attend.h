@@ -1,8 +1,8 @@
 // One task: for each tile of keys, each head, each block of rows: scores, softmax, values.
 #pragma once
 
-#include "pack.h"
-#include "product.h"
+#include "in_place.h"
+#include "packed.h"
 #include "results.h"
 #include "softmax.h"
 #include "tiles.h"
@@ -14,14 +14,15 @@
 #define PHASE(n)  // TUNE
 #endif  // TUNE
 
+// `Products` is PackedProducts or InPlaceProducts.
+template <class Products>
 class Attention {
  public:
   Attention(const Call& call, const Task& task, const Workspace& workspace)
-      : call_(call), task_(task), rows_(task.rows), space_(workspace), multiplier_(task.rows.count) {}
+      : call_(call), task_(task), rows_(task.rows), space_(workspace), products_(call, task, space_, lookahead_) {}
 
   void run(char* partials) {
     TileReader reader(call_, task_);
-    Packer packer(call_, space_, lookahead_);
     Tile tiles[2];
     reader.read(tiles[0]);
     reader.announce(tiles[0], lookahead_);
@@ -36,7 +37,7 @@ class Attention {
       lookahead_.start(rows_.heads * tile.count * (space_.depth + space_.columns) * (rows_.count + 64) / 128 + 1);
       PHASE(2)
       for (int64_t head = 0; head < rows_.heads; ++head) {
-        packer.pack(tile, head);
+        products_.take(tile, head);
         PHASE(3)
         const Softmax softmax = softmax_of(head);
         for (int64_t row = 0; row < rows_.count; row += kBlockRows) attend_block(tile, softmax, head, row);
@@ -88,7 +89,7 @@ class Attention {
     if (seen_begin >= seen_end) return;
     const int64_t begin = seen_begin / kStep * kStep, count = round_up(seen_end, kStep) - begin;
 
-    compute_scores(slot, rows, begin, count, softmax.two_parts());
+    products_.score(space_.queries + slot * space_.query_stride, rows, begin, count, softmax.two_parts());
     PHASE(4)
 
     const int64_t origin = tile.first_key + begin, score_stride = space_.score_stride;
@@ -107,23 +108,9 @@ class Attention {
     }
     PHASE(5)
 
-    const float* const values = space_.value_panels + begin / kPerWord * kLanes;
-    multiplier_.multiply({space_.weights, space_.weight_stride, values, space_.value_panel_stride, sums,
-                          space_.sum_stride, rows, space_.columns, count / kPerWord, true},
-                         lookahead_);
+    products_.add_values(
+        {space_.weights, space_.weight_stride, sums, space_.sum_stride, rows, space_.columns, count / kPerWord, true}, begin);
     PHASE(6)
-  }
-
-  void compute_scores(int64_t slot, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
-    const float* const queries = space_.queries + slot * space_.query_stride;
-    const float* const keys = space_.key_panels + begin / kLanes * space_.key_panel_stride;
-    const auto over_depth = [&](int64_t first_word, int64_t words, float* scores) {
-      multiplier_.multiply({queries + first_word, space_.query_stride, keys + first_word * kLanes,
-                            space_.key_panel_stride, scores, space_.score_stride, rows, count, words, false},
-                           lookahead_);
-    };
-    over_depth(0, two_parts ? space_.q_words : space_.depth, space_.scores);
-    if (two_parts) over_depth(space_.q_words, space_.qv_words, space_.qv_scores);
   }
 
   void write_results(char* partials) const {
@@ -149,13 +136,18 @@ class Attention {
   const Task& task_;
   const Rows& rows_;
   const Workspace space_;
-  Multiplier multiplier_;
   Lookahead lookahead_;
+  Products products_;
 #ifdef ATTN_HAL_PROFILE  // TUNE
   uint64_t phases_[8] = {}, mark_ = __rdtsc();  // TUNE
 #endif  // TUNE
 };
 
 inline void attend(const Call& call, const Schedule& schedule, const Task& task, char* memory, char* partials) {
-  Attention(call, task, Workspace(call, schedule.max_rows, task.tile_keys, memory)).run(partials);
+  const Workspace workspace(call, schedule.max_rows, task.tile_keys, memory);
+  if (task.rows.count <= Multiplier::in_place_rows() && task.tile_keys <= kNarrowTileKeys) {
+    Attention<InPlaceProducts>(call, task, workspace).run(partials);
+  } else {
+    Attention<PackedProducts>(call, task, workspace).run(partials);
+  }
 }

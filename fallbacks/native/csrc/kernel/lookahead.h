@@ -52,6 +52,15 @@ class Lookahead {
         at = run_[next_run_].begin;
         end_ = run_[next_run_++].end;
       }
+      if (attn_hal_tune[7] >= 4) {  // TUNE
+        const int m = attn_hal_tune[7];
+        if (m == 4 || m == 6) { (void)*(volatile char*)at; (void)*(volatile char*)(at + 64); }
+        if (m == 5) (void)*(volatile char*)at;
+        if (m == 6 && (at & 4095) < 512) { __builtin_prefetch((char*)at + 4096, 0, 3); __builtin_prefetch((char*)at + 4160, 0, 3); }
+        if (m == 7) { __builtin_prefetch((char*)at, 0, 0); __builtin_prefetch((char*)at + 64, 0, 0); }
+        if (m == 8) { __builtin_prefetch((char*)at, 0, 1); __builtin_prefetch((char*)at + 64, 0, 1); }
+        continue;
+      }
       if (attn_hal_tune[7] == 2) {__builtin_prefetch(reinterpret_cast<const char*>(at), 0, 3); __builtin_prefetch(reinterpret_cast<const char*>(at + kCacheLine), 0, 3); continue;}  // TUNE
       __builtin_prefetch(reinterpret_cast<const char*>(at), 0, /*into L2*/ 2);
       if (attn_hal_tune[7] == 3) continue;  // TUNE

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lookahead.h"
+#include "numbers.h"
 
 struct Tile {
   int64_t first_key, count;
@@ -17,6 +18,11 @@ class TileReader {
     tile.first_key = next_key_;
     tile.count = 0;
     call_.sparse() ? read_indexed(tile) : read_consecutive(tile);
+    // Repeats of the last key pad the tile. They are masked, and unlike the slots after it they hold no NaN.
+    for (int64_t i = tile.count; i < round_up(tile.count, kStep); ++i) {
+      tile.k[i] = tile.k[i - 1];
+      tile.v[i] = tile.v[i - 1];
+    }
   }
 
   void announce(const Tile& tile, Lookahead& lookahead) const {

@@ -26,9 +26,8 @@ struct Workspace {
   Span* visible;
   float *key_panels, *value_panels;       // One tile of one head.
   float *scores, *qv_scores, *weights;    // One block of rows against that tile.
-  float *staged_keys, *staged_values;     // `kLanes` rows that had to be converted before packing.
-  char* zeros;                            // Stands in for the keys that pad a tile.
-  int64_t zero_bytes, bytes = 0;
+  float *staged_keys, *staged_values;     // Rows that had to be converted.
+  int64_t bytes = 0;
 
   // With null `memory` it only counts the bytes.
   Workspace(const Call& call, int64_t rows, int64_t tile_keys, char* memory) : memory_(memory) {
@@ -43,16 +42,14 @@ struct Workspace {
     key_panel_stride = padded_stride(depth * kLanes);
     value_panel_stride = padded_stride(tile_keys / kPerWord * kLanes);
     staged_stride = padded_stride(std::max(q_words, columns / kPerWord));
-    zero_bytes = row_bytes(call.kv_format, std::max(call.dim, call.dim_v));
 
-    take(zeros, zero_bytes);
     take(key_panels, tile_keys / kLanes * key_panel_stride);
     take(value_panels, columns / kLanes * value_panel_stride);
     take(scores, kBlockRows * score_stride);
     take(weights, kBlockRows * weight_stride);
     take(qv_scores, call.dim_qv ? kBlockRows * score_stride : 0);
-    take(staged_keys, kLanes * staged_stride);
-    take(staged_values, kLanes * staged_stride);
+    take(staged_keys, kNarrowTileKeys * staged_stride);
+    take(staged_values, kNarrowTileKeys * staged_stride);
     take(queries, rows * query_stride);
     take(sums, rows * sum_stride);
     take(totals, rows);
@@ -65,6 +62,13 @@ struct Workspace {
   void take(Element*& array, int64_t count) {
     array = memory_ ? reinterpret_cast<Element*>(memory_ + bytes) : nullptr;
     bytes += round_up(count * sizeof(Element), kCacheLine);
+#ifdef __SANITIZE_ADDRESS__  // Fence each array off from the next.
+    bytes += 4096;
+    if (memory_) {
+      ASAN_POISON_MEMORY_REGION(array, memory_ + bytes - reinterpret_cast<char*>(array));
+      ASAN_UNPOISON_MEMORY_REGION(array, count * sizeof(Element));
+    }
+#endif
   }
 
   char* memory_;

@@ -1,0 +1,62 @@
+"""Whose threads run the kernels, and that the bits don't depend on them."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from attn_hal.conformance import verify
+from attn_hal.fallbacks.native.abi import Pool
+from tests.native.test_answers import LONG, SCHEDULED
+from tests.safety.kernels import assert_same_bits
+from tests.safety.test_determinism import BATCHES, regrouped, rows_of
+
+
+@pytest.mark.parametrize("name", ["keys", "uneven-heads", "rows", "rows-and-keys", "mla", "sparse-decode"])
+def test_invariant_bits_on_any_thread_count(name, isa, serve, threads):
+    call = SCHEDULED[name].build()
+    with serve(isa, batch_invariant=True):
+        threads(1)
+        alone = call.run()
+        for count in (2, 9):
+            threads(count)
+            assert_same_bits(call.run(), alone, f"{count} threads")
+
+
+def test_invariant_bits_in_a_mixed_batch(isa, serve, threads):
+    spec = BATCHES["mixed-window-sinks"]
+    call = spec.build()
+    threads(3)
+    with serve(isa, batch_invariant=True):
+        together = call.run()
+        for sequence in range(len(spec.k_lens)):
+            alone, rows = regrouped(call, spec, [sequence])
+            assert_same_bits(alone.run(), rows_of(together, rows), f"sequence {sequence}")
+
+
+def share_of_other_threads(call):
+    """Of the CPU time of some calls. Unlike a speed, it doesn't depend on the machine's load."""
+    time.sleep(0.2)  # Idle OpenMP threads spin for a while.
+    process, thread = time.process_time(), time.thread_time()
+    while time.process_time() - process < 0.3:
+        call.run()
+    return 1 - (time.thread_time() - thread) / (time.process_time() - process)
+
+
+@pytest.mark.parametrize("entry", ["torch_parallel_for", "gomp_parallel"])
+def test_one_long_sequence_runs_on_torchs_threads(entry, built, serve, threads):
+    if not getattr(built.pool, entry):
+        pytest.skip(f"this torch has no {entry}")
+    call = replace(LONG, q_lens=(1,), k_lens=(30_000,), kv_heads=1).build()
+    with serve(replace(built, pool=Pool(**{entry: getattr(built.pool, entry)}))):
+        threads(1)
+        assert share_of_other_threads(call) < 0.1
+        threads(4)
+        assert share_of_other_threads(call) > 0.3
+        verify(call)
+
+
+def test_with_no_pool_the_caller_does_all_the_work(built, serve, threads):
+    threads(4)
+    with serve(replace(built, pool=Pool())):
+        verify(LONG.build())
