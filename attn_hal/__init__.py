@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from attn_hal.hal.errors import UnsupportedError
     from attn_hal.hal.policy import use
     from attn_hal.merge import merge_state, merge_state_v2
+    from attn_hal.warming import warmup
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "merge_state",
     "merge_state_v2",
     "use",
+    "warmup",
 ]
 
 _SUBMODULES = ("flash_attn", "flash_mla", "transformers")
@@ -39,6 +41,7 @@ _HOMES = {
     "merge_state": "merge",
     "merge_state_v2": "merge",
     "use": "hal.policy",
+    "warmup": "warming",
 }
 
 

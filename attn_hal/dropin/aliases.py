@@ -43,8 +43,13 @@ _ALIASES = {
     "flash_mla.flash_mla_interface": _FLASH_MLA,
     "sglang.srt.layers.attention.flashattention_interface": _FLASH_ATTN,
 }
-# SGLang imports this beside the attention functions, whether or not a model will call it.
+# SGLang imports these on every device, whether or not a model will call them: one name, and any name in some modules.
+# Other modules stay missing, because SGLang has fallbacks for that.
 _IMPORTED_REGARDLESS = ("flash_mla", "fused_norm_rope_attn_rope_cast")
+_ALL_IMPORTED_REGARDLESS = (
+    "sgl_kernel",
+    *(f"sgl_kernel.{name}" for name in ("gemm", "kvcacheio", "sparse_flash_attn", "speculative")),
+)
 
 
 class _Alias(ModuleType):
@@ -100,9 +105,7 @@ def _other_name(module: str, name: str) -> Any:
 
 
 def _wants_placeholders(module: str) -> bool:
-    """SGLang imports sgl-kernel's other names on every device, though most are never called there."""
-    within_sgl_kernel = module.partition(".")[0] == "sgl_kernel"
-    return within_sgl_kernel and not module.startswith("sgl_kernel.flash_") and _real("sgl_kernel") is None
+    return module in _ALL_IMPORTED_REGARDLESS and _real("sgl_kernel") is None
 
 
 def _placeholder(name: str, problem: str) -> Callable[..., NoReturn]:

@@ -108,7 +108,10 @@ class MlaBackend(AttentionBackend):
         if mode.is_decode_or_idle() or mode.is_target_verify():
             _refuse_ragged_verify(batch)
             return self._uniform_sequences(mode, where, batch.spec_info)
-        longest = None if batch.extend_seq_lens_cpu is None else int(max(batch.extend_seq_lens_cpu, default=0))
+        counts = batch.extend_seq_lens_cpu
+        longest = None if counts is None else int(max(counts, default=0))
+        if mode.is_draft_extend_v2() and longest and min(counts) == longest:
+            return Sequences(*where, max_queries=longest)  # The decode kernels, as in its graph.
         return Sequences(*where, query_lengths=batch.extend_seq_lens, max_queries=longest)
 
     def _uniform_sequences(self, mode: Any, where: tuple[Tensor, Tensor, Tensor | None], spec_info: Any) -> Sequences:

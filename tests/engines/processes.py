@@ -1,12 +1,14 @@
 """Runs snippets in a Python of their own, since `install()` cannot be undone."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+RUN = [sys.executable, "-m", "attn_hal", "run", "--"]
 
 
 def write_files(folder, files):
@@ -26,3 +28,8 @@ def python(folder, code, prefix=(), **variables):
     result = subprocess.run(command, env=environment(folder, **variables), capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

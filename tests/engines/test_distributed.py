@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attn_hal
-from tests.engines.processes import ROOT, environment
+from tests.engines.processes import ROOT, environment, free_port
 
 LOOPBACK = environment(GLOO_SOCKET_IFNAME=socket.if_indextoname(1), OMP_NUM_THREADS="1")
 
@@ -24,10 +24,8 @@ def test_two_ranks_equal_a_single_call(tmp_path):
 
 
 def test_the_example_runs_under_torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*torchrun, f"--master-port={port}", "examples/split_kv.py"]
+    command = [*torchrun, f"--master-port={free_port()}", "examples/split_kv.py"]
     output = subprocess.check_output(command, cwd=ROOT, env=LOOPBACK, text=True, timeout=180)
     assert output.count("2048 of 4096 keys, and the merged result matches one call") == 2
 

@@ -6,9 +6,7 @@ import sys
 
 import pytest
 
-from tests.engines.processes import ROOT, environment, python, write_files
-
-RUN = [sys.executable, "-m", "attn_hal", "run", "--"]
+from tests.engines.processes import ROOT, RUN, environment, python, write_files
 
 
 def run(*command, **options):

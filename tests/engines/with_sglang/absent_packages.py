@@ -5,19 +5,30 @@ import importlib.util
 import sys
 import types
 
+from attn_hal.dropin.after_import import after_import
 
-class _Unusable:
+
+class _WithAnyConstant(type):
+    def __getattr__(cls, name):
+        if not name.isupper():
+            raise AttributeError(name)
+        return name
+
+
+class _Inert(metaclass=_WithAnyConstant):
     def __init__(self, *args, **kwargs):
-        raise NotImplementedError(f"{type(self).__name__} belongs to a package that these tests do not install")
+        """SGLang calls some of these as it is imported, and never uses the result with a text model."""
 
 
 class _Module(types.ModuleType):
+    __version__ = "0"
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
         # SGLang 0.5.4 defines these layers, then replaces them with vLLM's. Hand it back its own.
-        own = sys.modules.get(self.__name__.replace("vllm.model_executor", "sglang.srt"))
-        return vars(own).get(name) or type(name, (_Unusable,), {}) if own else type(name, (_Unusable,), {})
+        own = sys.modules.get(self.__name__.replace("vllm.model_executor", "sglang.srt"), self)
+        return vars(own).get(name) or type(name, (_Inert,), {})
 
 
 class _Finder:
@@ -37,12 +48,17 @@ class _Finder:
 
 
 def stand_in():
-    # transformers must first see that torchvision is missing, or it would try to use it.
-    import transformers.utils
-
-    transformers.utils.is_torchvision_available()
     layers = "vllm.model_executor.layers"
     vllm = ["vllm", "vllm._custom_ops", "vllm.model_executor", layers, f"{layers}.activation", f"{layers}.layernorm"]
-    wanted = {"torchvision": ["torchvision", "torchvision.*"], "vllm": vllm}
-    absent = [name for package, names in wanted.items() if not importlib.util.find_spec(package) for name in names]
-    sys.meta_path.append(_Finder(absent))
+    if not importlib.util.find_spec("vllm"):
+        sys.meta_path.append(_Finder(vllm))
+    if not importlib.util.find_spec("torchvision"):
+        sys.meta_path.append(_Finder(["torchvision", "torchvision.*"]))
+
+    # SGLang 1's speculation wants sgl-kernel's CPU build for its bookkeeping. Send it to its own Triton kernels.
+    for module in ("cache_locs", "eagle", "spec_tree"):
+        after_import(f"sglang.kernels.ops.speculative.{module}", _take_the_triton_branch)
+
+
+def _take_the_triton_branch(module):
+    module._is_cpu, module._is_xpu = False, True

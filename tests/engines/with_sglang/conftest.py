@@ -39,10 +39,14 @@ def gemma2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def sglang_0_5(release):
-    """SGLang 0.5, imported into this process with attn_hal installed."""
+def on_0_5(release):
     if not release.startswith("0.5."):
-        pytest.skip("uses SGLang 0.5's classes")
+        pytest.skip("checked on SGLang 0.5 only")
+
+
+@pytest.fixture(scope="session")
+def sglang_0_5(on_0_5):
+    """SGLang 0.5, imported into this process with attn_hal installed."""
     from tests.engines.with_sglang import absent_packages, launch
 
     with pytest.MonkeyPatch.context() as patch:

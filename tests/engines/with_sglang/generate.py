@@ -12,7 +12,6 @@ import attn_hal
 from attn_hal import flash_attn, flash_mla, merge
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.request import Request
-from tests.engines.with_sglang import absent_packages
 
 FOLDER = Path(sys.argv[1])
 
@@ -58,7 +57,6 @@ def main():
 
 
 # SGLang's workers are spawned, and run this much again.
-absent_packages.stand_in()
 flash_attn.dispatch = flash_mla.dispatch = merge.dispatch = watched_dispatch
 if __name__ == "__main__":
     main()

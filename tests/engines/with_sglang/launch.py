@@ -6,12 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
+import urllib.request
 from dataclasses import dataclass
-from pathlib import Path
 
+from tests.engines.processes import ROOT, RUN, free_port
 from tests.engines.with_sglang.models import NEW_TOKENS
 
-ROOT = Path(__file__).parents[3]
 # Without the addresses, SGLang opens a socket toward a public one to learn its own.
 ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
@@ -20,6 +21,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCHDYNAMO_DISABLE": "1",
 }
+_PATH = ROOT / "tests/engines/with_sglang/startup", ROOT
 ENGINE = {
     "device": "cpu",
     "dtype": "float32",
@@ -53,9 +55,9 @@ class Run:
 
 @contextlib.contextmanager
 def started(module, arguments, log, environment=None):
-    command = [sys.executable, "-m", "attn_hal", "run", "--", sys.executable, "-m", module, *map(str, arguments)]
+    command = [*RUN, sys.executable, "-m", module, *map(str, arguments)]
     with open(log, "w") as output:
-        variables = os.environ | ENVIRONMENT | (environment or {})
+        variables = os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, _PATH))} | (environment or {})
         process = subprocess.Popen(
             command, cwd=ROOT, env=variables, stdout=output, stderr=output, start_new_session=True
         )
@@ -80,3 +82,26 @@ def generate(folder, model, modes=("usual",), environment=None, **options):
     calls = [path.name.split() for path in folder.glob("called *")]
     kinds, workers = {kind for _, _, kind in calls}, {worker for _, worker, _ in calls}
     return Run({mode: Answers.of(details) for mode, details in answers.items()}, kinds, len(workers))
+
+
+@contextlib.contextmanager
+def serving(log, model_folder, **options):
+    """`python -m sglang.launch_server` on loopback. Yields a function that posts JSON to it."""
+    port = free_port()
+    arguments = ["--model-path", model_folder, "--port", port]
+    for name, value in (ENGINE | options).items():
+        arguments += [f"--{name.replace('_', '-')}", value][: 1 if value is True else 2]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(path, body):
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode(), headers)
+        with direct.open(request, timeout=600) as reply:
+            return json.load(reply)
+
+    with started("sglang.launch_server", arguments, log, {"ATTN_HAL_LOG": "1", "no_proxy": "127.0.0.1"}) as process:
+        deadline = time.monotonic() + 300
+        while "ready to roll" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            time.sleep(0.5)
+        yield post

@@ -3,8 +3,10 @@
 import random
 from dataclasses import dataclass
 
+import pytest
 import torch
-import transformers
+
+transformers = pytest.importorskip("transformers")
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 12
@@ -21,16 +23,20 @@ class Model:
     logprobs: list
 
 
-def smollm2():
+def smollm2_folder():
     from huggingface_hub import snapshot_download
 
-    folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+
+
+def smollm2():
+    folder = smollm2_folder()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     return _answered(folder, [tokenizer(_PREFIX + ending).input_ids for ending in _ENDINGS])
 
 
 def deepseek(folder, noise=0.0):
-    """Two dense layers with DeepSeek-V3's latent sizes. With `noise`, a near copy that can draft for it."""
+    """Two dense layers with DeepSeek-V3's latent sizes."""
     yarn = {
         "type": "yarn",
         "factor": 4.0,
@@ -55,10 +61,23 @@ def deepseek(folder, noise=0.0):
     return _random(config, folder, noise)
 
 
+def deepseek_draft(folder):
+    """A near copy of `deepseek`. It goes by V2's name, or SGLang would take it for a multi-token prediction head."""
+    deepseek(folder, noise=0.03)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("DeepseekV3ForCausalLM", "DeepseekV2ForCausalLM"))
+    return str(folder)
+
+
 def gemma2(folder):
     """One of its two layers has a window much shorter than the prompts. Both cap their logits."""
     config = transformers.Gemma2Config(
-        **_TINY, num_key_value_heads=2, head_dim=64, query_pre_attn_scalar=64, sliding_window=12
+        **_TINY,
+        num_key_value_heads=2,
+        head_dim=64,
+        query_pre_attn_scalar=64,
+        sliding_window=12,
+        hidden_act="gelu_pytorch_tanh",
     )
     return _random(config, folder)
 

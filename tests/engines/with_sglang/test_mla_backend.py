@@ -142,21 +142,40 @@ def assert_replay_equals_eager(rig, replayed, eager, step):
     torch.testing.assert_close(replayed, eager, atol=2 * torch.finfo(rig.dtype).eps * float(eager.abs().max()), rtol=0)
 
 
+def prepare_as_sglang_0_5(backend, batch, tokens, capturing):
+    size, rest = batch.batch_size, (None, batch.forward_mode, batch.spec_info)
+    if capturing:
+        backend.init_forward_metadata_capture_cuda_graph(
+            size, size * tokens, batch.req_pool_indices, batch.seq_lens, *rest
+        )
+    else:
+        backend.init_forward_metadata_replay_cuda_graph(
+            size, batch.req_pool_indices, batch.seq_lens, 0, *rest, batch.seq_lens_cpu
+        )
+
+
+def prepare_as_sglang_1(backend, batch, tokens, capturing):
+    backend.init_forward_metadata_out_graph(batch, in_capture=capturing)
+
+
 @ON_EACH_DEVICE
 @pytest.mark.parametrize("cache", [{}, {"cache_dtype": torch.float8_e4m3fn, "scale": 0.5}], ids=["plain", "fp8"])
-@pytest.mark.parametrize(("mode", "tokens"), [("DECODE", 1), ("TARGET_VERIFY", DRAFTS), ("DRAFT_EXTEND", DRAFTS)])
-def test_a_graph_captured_at_length_one_replays_long_sequences(make_rig, where, cache, mode, tokens):
-    context = 256 if where["device"] == "cpu" else 8192
+@pytest.mark.parametrize(
+    ("prepare", "mode"),
+    [
+        *[(prepare_as_sglang_0_5, mode) for mode in ("DECODE", "TARGET_VERIFY", "DRAFT_EXTEND")],
+        *[(prepare_as_sglang_1, mode) for mode in ("DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2")],
+    ],
+)
+def test_a_graph_captured_at_length_one_replays_long_sequences(make_rig, where, cache, prepare, mode):
+    context, tokens = 256 if where["device"] == "cpu" else 8192, 1 if mode == "DECODE" else DRAFTS
     rig = make_rig(context=context, **where, **cache)
-    backend = rig.drafts.create_draft_extend_backend() if mode == "DRAFT_EXTEND" else rig.backend
+    backend = rig.drafts.create_draft_extend_backend() if "DRAFT" in mode else rig.backend
     backend.init_cuda_graph_state(4, 4 * tokens)
     graphs = {}
     for size in (4, 1):
         static = padding_step(rig, mode, size, tokens)
-        batch = static.batch
-        backend.init_forward_metadata_capture_cuda_graph(
-            size, size * tokens, batch.req_pool_indices, batch.seq_lens, None, batch.forward_mode, batch.spec_info
-        )
+        prepare(backend, static.batch, tokens, capturing=True)
         graphs[size] = static, captured(rig, backend, static)
 
     for size, cached in ((4, [context - 9, 0, 63, 130]), (1, [context // 2]), (4, [70, 3, 127])):
@@ -164,32 +183,29 @@ def test_a_graph_captured_at_length_one_replays_long_sequences(make_rig, where, 
         step = rig.step(mode, cached, new, DRAFTS if mode == "TARGET_VERIFY" else 0)
         static, replay = graphs[size]
         load(static, step)
-        batch = static.batch
-        backend.init_forward_metadata_replay_cuda_graph(
-            size,
-            batch.req_pool_indices,
-            batch.seq_lens,
-            0,
-            None,
-            batch.forward_mode,
-            batch.spec_info,
-            batch.seq_lens_cpu,
-        )
+        prepare(backend, static.batch, tokens, capturing=False)
         assert_replay_equals_eager(rig, replay().clone(), rig.eager(backend, step), step)
 
 
 @ON_EACH_DEVICE
-def test_draft_steps_replay(make_rig, where):
+@pytest.mark.parametrize("as_sglang_1", [False, True])
+def test_draft_steps_replay(make_rig, where, as_sglang_1):
     rig = make_rig(**where)
     steps = rig.drafts.create_decode_backend()
     steps.init_cuda_graph_state(3, 3)
     static = padding_step(rig, "DECODE", 3, 1)
-    steps.init_forward_metadata_capture_cuda_graph(static.batch)
+    if as_sglang_1:
+        steps.init_forward_metadata_out_graph(static.batch, in_capture=True)
+    else:
+        steps.init_forward_metadata_capture_cuda_graph(static.batch)
     replays = [captured(rig, backend, static) for backend in steps.attn_backends]
     for i, (backend, replay) in enumerate(zip(steps.attn_backends, replays, strict=True)):
         step = rig.step("DECODE", [190 + i, 63 + i], [1, 1], uncounted=i + 1)
         load(static, step)
-        steps.init_forward_metadata_replay_cuda_graph(static.batch, 3)
+        if as_sglang_1:
+            steps.init_forward_metadata_out_graph(static.batch)
+        else:
+            steps.init_forward_metadata_replay_cuda_graph(static.batch, 3)
         assert_replay_equals_eager(rig, replay().clone(), rig.eager(backend, step), step)
 
 
