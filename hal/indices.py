@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.hal.request import SPARSE_OPS, Request, table_extent, table_row_capacity
-from attn_hal.hal.validate import public_name
+from attn_hal.hal.validate import MAX_LENGTH, public_name
 
 
 class Span(NamedTuple):
@@ -147,7 +147,7 @@ def _keys(request: Request, rows: Sequence[int], new_lens: list[int]) -> tuple[S
     else:
         field = "cu_seqlens_k"
     for index, (length, room, new) in enumerate(zip(lengths, rooms, new_lens, strict=True)):
-        if not 0 <= length <= room - new:
+        if not 0 <= length <= (room := min(room, MAX_LENGTH)) - new:
             why = f"{holder} has room for {room} of the sequence's keys" + f", and {new} are appended" * bool(new)
             if field == "cu_seqlens_k":
                 raise ValueError(f"cu_seqlens_k gives sequence {index} {length} keys, expected at most {room} ({why})")

@@ -48,6 +48,11 @@ _PUBLIC_NAMES = {
 _BYTE_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 _INDEX = (torch.int32,)
 
+# Every provider counts these in 32 bits, with room to add a window to a position.
+MAX_SEQUENCES = 2**24
+MAX_LENGTH = 2**30 - 1
+MAX_COUNT = 2**31 - 1
+
 # A size, or a name for one that may be anything.
 Shape = Sequence[int | str]
 
@@ -132,6 +137,10 @@ class _Arguments:
         if not (math.isfinite(value) and low <= float(value) <= high):
             bounds = f" of at least {low}" * (low > -math.inf) + f" and at most {high}" * (high < math.inf)
             self.fail(field, f"is {value!r}, expected {expected}{bounds}")
+
+    def at_most(self, field: str, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            self.fail(field, f"has {count:,} {what}, and the limit is {limit:,}", UnsupportedError)
 
     def flag(self, field: str) -> None:
         value = getattr(self.request, field)
@@ -278,6 +287,21 @@ def _check_packed_tokens(check: _Arguments, request: Request) -> None:
         check.fail("head_dim_v", f"is {request.head_dim_v}, expected {PACKED_LATENT} with a 656-byte cache")
 
 
+def _check_limits(check: _Arguments, request: Request) -> None:
+    query, cache = request.query, request.cache
+    queries, keys = ("q", "k") if request.q is not None else ("qv", "v")
+    if request.op is not Op.SPARSE_PREFILL:
+        check.at_most(
+            queries if request.cu_seqlens_q is None else "cu_seqlens_q", request.batch, MAX_SEQUENCES, "sequences"
+        )
+    check.at_most(queries, query.shape[-3], MAX_LENGTH, "tokens")
+    check.at_most(queries, math.prod(query.shape[:-1]), MAX_COUNT, "rows (tokens × heads)")
+    check.at_most(keys, cache.shape[0], MAX_COUNT, "tokens" if cache.dim() == 3 else "pages or rows")
+    if cache.dim() == 4:
+        check.at_most(keys, cache.shape[1], MAX_LENGTH, "tokens in a row")
+    check.at_most("uniform_seqlen_k", request.uniform_seqlen_k or 0, MAX_LENGTH, "keys")
+
+
 def _check_merge(request: MergeRequest) -> None:
     check = _Arguments(request, Op.MERGE)
     check.tensors(MERGE_TENSORS)
@@ -286,6 +310,7 @@ def _check_merge(request: MergeRequest) -> None:
         check.required(field, v.shape, (v.dtype,), "to match v_a")
     for field in ("s_a", "s_b", "s_merged"):
         check.required(field, v.shape[:2], FLOAT_DTYPES, "to match v_a")
+    check.at_most("v_a", v.shape[0] * v.shape[1], MAX_COUNT, "rows (tokens × heads)")
     check.writable("v_merged")
     check.writable("s_merged")
 
@@ -319,3 +344,4 @@ def validate(request: Request | MergeRequest) -> None:
             check.required(field, shape, (torch.float32,))
     check.optional("out", request.out_shape, (request.out_dtype,))
     check.writable("out")
+    _check_limits(check, request)

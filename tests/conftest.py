@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attn_hal
+from attn_hal.conformance import Merge
 from attn_hal.detect import probe
 from attn_hal.hal import registry
 
@@ -28,9 +29,11 @@ class Target:
     def interpreted(self):
         return self == Target("triton", "cpu")
 
-    def promises(self, dtype):
-        """Whether refusing a well-formed attention call with such a q would be a fault."""
-        return self.provider in OWN_PROVIDERS and not (self.provider == "triton" and dtype == torch.float32)
+    def promises(self, spec):
+        """Whether refusing the call that this conformance spec describes would be a fault."""
+        if self.provider != "triton" or isinstance(spec, Merge):
+            return self.provider in OWN_PROVIDERS
+        return spec.dtype != torch.float32 and (spec.cache_dtype, spec.layout) != (torch.uint8, "unaligned")
 
 
 def pytest_addoption(parser):
@@ -70,9 +73,11 @@ def pytest_generate_tests(metafunc):
     vendors = metafunc.config.getoption("--provider")
     on_cpu = [Target(name, "cpu") for name in (*OWN_PROVIDERS, *vendors)]
     on_gpu = [Target(name, "cuda") for name in ("triton", "torch", *vendors)]
+    own = [target for target in on_cpu + on_gpu if target.provider in OWN_PROVIDERS]
     choices = {
         "target": on_cpu + on_gpu,
-        "fast_target": [target for target in on_cpu + on_gpu if not target.interpreted],
+        "own_target": own,
+        "fast_target": [target for target in own if not target.interpreted],
         "gpu_target": [target for target in on_gpu if target.provider != "torch"],
     }
     for fixture in choices.keys() & metafunc.fixturenames:
@@ -86,6 +91,8 @@ def pytest_generate_tests(metafunc):
 def _in_force(request):
     target = request.param
     provider = registry.load(target.provider)
+    # Ours load anywhere, so a failure here is a fault and not a missing package.
+    assert not (isinstance(provider, str) and target.provider in OWN_PROVIDERS), provider
     obstacle = (
         provider if isinstance(provider, str) else provider.unavailable(torch.empty(0, device=target.device).device)
     )
@@ -102,8 +109,14 @@ def target(request):
 
 
 @pytest.fixture
+def own_target(request):
+    """As `target`, without vendor providers."""
+    yield from _in_force(request)
+
+
+@pytest.fixture
 def fast_target(request):
-    """As `target`, without the interpreter."""
+    """As `own_target`, without the interpreter."""
     yield from _in_force(request)
 
 

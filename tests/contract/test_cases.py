@@ -13,7 +13,7 @@ def test_case(case, target, pytestconfig):
     if target.interpreted and case is not FIRST_OF_FEATURE[case.feature] and not pytestconfig.getoption("--long"):
         pytest.skip("the interpreter runs this case with --long")
     status, detail = run_case(case, target.provider, target.device)
-    if status == "refused" and not target.promises(case.spec.dtype):
+    if status == "refused" and not target.promises(case.spec):
         pytest.skip(f"{target} refuses: {detail}")
     assert status == "pass", detail
 

@@ -13,7 +13,7 @@ import torch
 
 from attn_hal import UnsupportedError
 from attn_hal.conformance import Call, oracle
-from tests.conftest import missing
+from tests.conftest import OWN_PROVIDERS, missing
 
 FOLDER = Path(os.environ.get("ATTN_HAL_TEST_VECTORS") or Path(__file__).parents[3] / "shared" / "vectors")
 INDEX = FOLDER / "cases.json"
@@ -61,7 +61,7 @@ def test_provider_matches(recording, target, load, pytestconfig):
     try:
         results = call.run()
     except UnsupportedError as error:
-        if target.promises(call.arguments["q"].dtype):
+        if target.provider in OWN_PROVIDERS:
             raise
         pytest.skip(str(error))
     assert [result.dtype for result in results] == [tensor.dtype for tensor in recorded]

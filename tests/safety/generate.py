@@ -18,6 +18,11 @@ LATENT_SIZES = ((576, 512), (576, 512), (96, 64), (40, 32), (64, 64), (320, 256)
 TILE_EDGES = (0, 1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257)
 
 
+def float_dtypes(provider):
+    """Those worth drawing: the others have no float32 kernels."""
+    return FLOAT_DTYPES if provider in ("torch", "native") else (torch.bfloat16, torch.float16)
+
+
 def draw(kind, size, floats=FLOAT_DTYPES, longest=300):
     """A spec. `kind` and `size` are random.Random, and may be the same one."""
     family = kind.choice((KVCACHE,) * 5 + (VARLEN,) * 3 + (MLA, MLA, "sparse", "merge"))

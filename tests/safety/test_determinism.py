@@ -27,19 +27,14 @@ BATCHES = {
 
 @pytest.fixture
 def invariant(fast_target):
-    """Only providers that promise it get past this."""
+    if fast_target.provider == "torch":
+        pytest.skip("torch refuses batch-invariant mode")
     with attn_hal.use(batch_invariant=True):
-        call = DECODE.build(fast_target.device)
-        if (
-            fast_target.provider not in ("triton", "native")
-            and not attn_hal.explain(call.callable, **call.arguments).provider
-        ):
-            pytest.skip(f"{fast_target} refuses batch-invariant mode")
         yield fast_target
 
 
 def regrouped(call, spec, order):
-    """The call for these of its sequences, in this order, and where each one's results lie in it and in the original."""
+    """The call for these of its sequences, in this order, and the rows of the original's results that it gives."""
     arguments, changes = call.arguments, {}
     for name in ("cache_seqlens", "seqused_k", "page_table", "block_table", "k_descale", "v_descale"):
         if arguments.get(name) is not None:

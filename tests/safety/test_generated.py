@@ -4,22 +4,20 @@ import random
 import re
 
 import pytest
-import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from attn_hal import UnsupportedError
 from attn_hal.conformance import verify
 from attn_hal.conformance.judge import require_unchanged
-from attn_hal.hal.request import FLOAT_DTYPES
-from tests.safety.generate import draw
+from tests.safety.generate import draw, float_dtypes
 from tests.safety.spoil import malformed, out_of_range
 
 GPU_KERNEL_KINDS = 12
 
 
 def for_drawn_specs(target, config, examples, check):
-    floats = FLOAT_DTYPES if target.promises(torch.float32) else (torch.bfloat16, torch.float16)
+    floats = float_dtypes(target.provider)
     examples *= 20 if config.getoption("--long") else 1
     # Shrinking in the interpreter would take hours.
     phases = [Phase.generate] + [Phase.shrink] * (not target.interpreted)
@@ -39,7 +37,7 @@ def test_generated_calls_match_the_oracle(target, pytestconfig):
         try:
             verify(spec.build(target.device))
         except UnsupportedError:
-            if target.promises(spec.dtype):
+            if target.promises(spec):
                 raise
 
     for_drawn_specs(target, pytestconfig, 10 if target.interpreted else 60 if target.device == "cuda" else 300, check)
@@ -76,7 +74,7 @@ def test_indices_out_of_range_name_the_argument(target, pytestconfig, request):
         try:
             assert_each_is_named(call, out_of_range(call, spec))
         except UnsupportedError:
-            if target.promises(spec.dtype):
+            if target.promises(spec):
                 raise
 
     for_drawn_specs(target, pytestconfig, 40, check)

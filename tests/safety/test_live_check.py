@@ -56,7 +56,7 @@ def test_a_wrong_result_raises_with_provider_and_signature(spec, fault, monkeypa
 @pytest.mark.parametrize("feature", dict.fromkeys(case.feature for case in CASES))
 def test_right_results_pass(feature, fast_target, live_check):
     for case in CASES:
-        if case.feature == feature and fast_target.promises(case.spec.dtype):
+        if case.feature == feature and fast_target.promises(case.spec):
             assert run_case(case, fast_target.provider, fast_target.device).status == "pass", case.name
 
 
