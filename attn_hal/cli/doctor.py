@@ -74,7 +74,7 @@ def _notes() -> list[str]:
 def _describe(device: torch.device) -> dict[str, Any]:
     info = device_info(device)
     fp8 = [str(dtype).removeprefix("torch.") for dtype in info.fp8_dtypes]
-    return {"device": str(device), **asdict(replace(info, fp8_dtypes=())), "fp8_dtypes": fp8}
+    return {"device": str(device), **asdict(replace(info, fp8_dtypes=())), "fp8_dtypes": fp8, "family": info.family}
 
 
 def _examine(device: torch.device) -> dict[str, Any]:
