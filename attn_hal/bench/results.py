@@ -5,6 +5,7 @@ import json
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from attn_hal.bench.suite import read_json
 
@@ -80,12 +81,13 @@ class Report:
 
     @property
     def sound(self) -> bool:
-        """Every row ran, no provider failed, and no output differed."""
+        """Some provider was timed, none failed, and no output differed."""
         cells = [cell for row in self.rows for cell in row.cells.values()]
-        return not any(cell.status == "differs" or (cell.status == "failed" and not cell.peer) for cell in cells)
+        ours = {cell.status for cell in cells if not cell.peer}
+        return "ok" in ours and "failed" not in ours and all(cell.status != "differs" for cell in cells)
 
     def to_json(self) -> str:
-        content = dataclasses.asdict(self) | {"geometric_means": self.geometric_means}
+        content: dict[str, Any] = dataclasses.asdict(self) | {"geometric_means": self.geometric_means}
         for row, saved in zip(self.rows, content["rows"], strict=True):
             saved |= {"best_peer": row.best_peer, "speedups": row.speedups}
         return json.dumps(content, indent=1)

@@ -95,7 +95,7 @@ def _checked(key: str, value: Any) -> Any:
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         valid, expected = type(value) is int and value >= _LEAST[key], f"a whole number of at least {_LEAST[key]}"
     elif key == "name":
-        valid, expected = isinstance(value, str) and bool(value.strip()), "some text"
+        valid, expected = isinstance(value, str) and bool(value.strip()) and value.isprintable(), "printable text"
     elif key == "call":
         valid, expected = value in CALLS, f"one of: {', '.join(CALLS)}"
     elif key == "fp8":

@@ -60,4 +60,7 @@ def print_table(report: Report) -> None:
         table.add_row(Text(name), *("".join(cells[index : index + 1]) for cells in columns.values()))
     # Wide enough for any table: a wrapped line can still be read, and a cut figure can't.
     console = Console(width=1000, markup=False, highlight=False, emoji=False)
-    console.print(describe_machine(report), table, *_notes(report), sep="\n")
+    with console.capture() as captured:
+        console.print(describe_machine(report), table, *_notes(report), sep="\n")
+    text = "\n".join(line.rstrip() for line in captured.get().splitlines())
+    print(text.encode(console.encoding, "replace").decode(console.encoding))

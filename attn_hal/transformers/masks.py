@@ -18,7 +18,7 @@ def make_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor = 0,
+    q_offset: Any = 0,  # an int, or a static cache's tensor
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
     attention_mask: Tensor | SpanMask | None = None,
@@ -49,6 +49,7 @@ def make_mask(
             use_vmap=use_vmap,
             device=device,
         )
+        assert mask is not None
         return mask[:, 0]
 
     return _untraced(span_mask, rows, batch_size, q_length, kv_length, torch.device(device))

@@ -1,0 +1,77 @@
+"""`attn-hal bench`."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from attn_hal.bench import Contender
+from attn_hal.cli import app
+
+ROWS = [
+    {"name": "decode [a]", "call": "kvcache", "kv": 64, "dim": 32},
+    {"name": "latent", "call": "mla", "kv": 64, "heads": 2},
+]
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)])
+
+
+@pytest.fixture
+def own_suite(tmp_path):
+    (tmp_path / "suite.json").write_text(json.dumps(ROWS))
+    return "--suite", tmp_path / "suite.json", "--device", "cpu", "--repeats", 1
+
+
+def test_json_is_all_that_is_printed(own_suite):
+    result = bench(*own_suite, "--json", "--rows", "lat*", "--providers", "torch", "--batch-invariant")
+    report = json.loads(result.stdout)
+    (row,) = report["rows"]
+    assert (result.exit_code, report["batch_invariant"], row["name"]) == (0, True, "latent")
+    assert row["speedups"] == pytest.approx({"torch": row["cells"]["SDPA"]["us"] / row["cells"]["torch"]["us"]})
+
+
+def test_a_saved_run_gives_the_same_table_and_a_chart(own_suite, tmp_path):
+    pytest.importorskip("matplotlib")
+    first = bench(*own_suite, "--save", tmp_path / "run.json")
+    again = bench("--load", tmp_path / "run.json", "--chart", tmp_path / "chart.svg")
+    assert (first.exit_code, again.exit_code, again.stdout) == (0, 0, first.stdout)
+    assert all(text in first.stdout for text in ("| decode [a] ", "torch µs", "SDPA µs", "geometric mean"))
+    assert "triton" not in first.stdout
+    assert "latent (vs SDPA)" in (tmp_path / "chart.svg").read_text()
+
+
+def test_outputs_that_differ_fail_the_run(own_suite, monkeypatch):
+    monkeypatch.setattr("attn_hal.cli.bench.baselines", lambda _: [Contender("echo", lambda x: lambda: x.q)])
+    result = bench(*own_suite)
+    assert result.exit_code == 1
+    assert "torch differs" in result.stdout
+
+
+def test_a_provider_that_serves_no_row_fails_the_run(own_suite):
+    result = bench(*own_suite, "--providers", "flash_mla")
+    assert result.exit_code == 1
+    assert "flash_mla skipped" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--providers", "tritn"], "tritn"),
+        (["--rows", "nothing"], "row matches 'nothing'"),
+        (["--device", "gpu"], "device 'gpu'"),
+        (["--suite", "absent.json"], "absent.json can't be read"),
+        (["--chart", "chart.txt"], "--chart"),
+        (["--save", "absent/run.json"], "no folder absent"),
+        (["--load", "run.json", "--rows", "verify"], "--load times nothing"),
+    ],
+)
+def test_a_bad_option_is_named_before_anything_runs(arguments, message):
+    result = bench(*arguments)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_a_suite_is_not_taken_for_a_saved_run(own_suite):
+    assert "not a saved run" in bench("--load", own_suite[1]).stderr

@@ -1,0 +1,129 @@
+"""Comparing and timing contenders."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from attn_hal.bench import (
+    Contender,
+    Workload,
+    baselines,
+    load_suite,
+    measure_rates,
+    our_call,
+    provider,
+    run_workload,
+    timing,
+)
+from attn_hal.hal.policy import current
+
+SMALL = Workload("small", "kvcache", 40, batch=2, heads=4, kv_heads=2, dim=32)
+SHIPPED = [w for suite in ("standard", "extra") for kind in ("gpu", "cpu") for w in load_suite(suite, kind).values()]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Seconds, which pass only when a contender adds to them."""
+    now = [0.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    return now
+
+
+def taking(clock, name, us, factor=1.0, **options):
+    def bind(inputs):
+        def call():
+            clock[0] += us * 1e-6
+            return our_call(inputs)() * factor
+
+        return call
+
+    return Contender(name, bind, **options)
+
+
+@pytest.mark.parametrize("workload", SHIPPED, ids=lambda w: w.name)
+def test_every_shipped_row_runs_and_agrees_with_the_baseline(workload):
+    tiny = dataclasses.replace(workload.tiny(q=20, kv=70), topk=min(workload.topk, 32))
+    row = run_workload(tiny, [provider("torch"), *baselines("cpu")], "cpu", repeats=1)
+    no_baseline = workload.sinks or workload.topk
+    assert [cell.status for cell in row.cells.values()] == ["ok", "skipped" if no_baseline else "ok"], str(row)
+
+
+@pytest.mark.parametrize("q", [1, 3, 40])
+def test_the_baseline_follows_a_window(q):
+    row = run_workload(dataclasses.replace(SMALL, q=q, window=5), [provider("torch"), *baselines("cpu")], "cpu")
+    assert (row.compared_with, row.cells["torch"].status) == ("SDPA", "ok")
+
+
+def test_the_ratio_is_to_the_fastest_peer_that_agrees(clock):
+    peers = [taking(clock, "a", 50), taking(clock, "b", 90, variant="x"), taking(clock, "b", 30, variant="y")]
+    row = run_workload(SMALL, [taking(clock, "ours", 20, peer=False), *peers, taking(clock, "c", 1, 1.05)], "cpu")
+    assert (row.best_peer, row.cells["b"].variant, row.cells["c"].status) == ("b", "y", "differs")
+    assert row.speedups == pytest.approx({"ours": 1.5})
+
+
+@pytest.mark.parametrize("factor", [1.05, torch.nan])
+@pytest.mark.parametrize("peers", [[], baselines("cpu")], ids=["alone", "with a peer"])
+def test_a_wrong_output_gets_no_ratio(clock, factor, peers):
+    row = run_workload(SMALL, [taking(clock, "ours", 1, factor, peer=False), *peers], "cpu", repeats=1)
+    assert row.cells["ours"].status == "differs"
+    assert not row.speedups
+
+
+def test_a_failure_or_a_refusal_is_a_note():
+    row = run_workload(
+        SMALL, [Contender("broken", lambda x: lambda: 1 / 0), provider("flash_mla"), provider("torch")], "cpu"
+    )
+    assert [cell.status for cell in row.cells.values()] == ["failed", "skipped", "ok"]
+    assert "ZeroDivisionError" in row.cells["broken"].note
+    assert row.cells["flash_mla"].note
+
+
+def test_contenders_take_turns_on_rotating_inputs(clock):
+    order = []
+
+    def call(name, copy):
+        order.append((name, copy))
+        clock[0] += 1 if len(order) < 10 else 2e-6  # A slow start, which a median ignores.
+
+    calls = {name: [lambda name=name, copy=copy: call(name, copy) for copy in range(3)] for name in "ab"}
+    assert timing.time_calls(calls, "cpu") == pytest.approx({"a": 2, "b": 2})
+    assert "".join(name for name, _ in order) == "abba" * 6
+    assert [copy for _, copy in order] == [0, 1, 2] * 8
+
+
+def test_batch_invariance_reaches_the_call(monkeypatch):
+    modes = []
+
+    def dispatch(request):
+        modes.append(current.get().batch_invariant)
+        return real(request)
+
+    from attn_hal.flash_attn import dispatch as real
+
+    monkeypatch.setattr("attn_hal.flash_attn.dispatch", dispatch)
+    run_workload(SMALL, [provider("torch", batch_invariant=True)], "cpu", repeats=1)
+    assert set(modes) == {True}
+
+
+def test_rates_follow_from_the_time_taken(monkeypatch):
+    monkeypatch.setattr(timing, "last_level_cache_bytes", lambda device: 1000)
+    monkeypatch.setattr(timing, "time_calls", lambda *_: {"": 2.0})
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert dataclasses.astuple(measure_rates("cpu")) == pytest.approx((2.0, 2048**3 / 1e6))
+
+
+@pytest.mark.gpu
+def test_a_gpu_row_is_timed_in_a_graph_with_its_scratch():
+    captured = []
+
+    def bind(inputs):
+        def call():
+            captured.append(torch.cuda.is_current_stream_capturing())
+            scratch = torch.empty(8 << 20, dtype=torch.uint8, device="cuda")
+            return our_call(inputs)(), scratch
+
+        return call
+
+    cell = run_workload(SMALL, [Contender("ours", bind, peer=False)], "cuda").cells["ours"]
+    assert (cell.status, sum(captured) >= 8, cell.scratch_bytes >= 8 << 20) == ("ok", True, True), cell
