@@ -28,7 +28,8 @@ def _capture_stream(device: torch.device) -> "torch.cuda.Stream":
 
 
 def _graph_sampler(calls: Sequence[Call], device: torch.device) -> Sampler:
-    rounds = math.ceil(_LEAST_CALLS_PER_GRAPH / len(calls))
+    # A graph holds only addresses. `sample` refers to this list, which keeps the calls' tensors and plans alive.
+    captured = list(calls) * math.ceil(_LEAST_CALLS_PER_GRAPH / len(calls))
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
     torch.cuda.synchronize(device)
     # Not `torch.cuda.graph`, which empties the allocator's cache each time.
@@ -37,7 +38,7 @@ def _graph_sampler(calls: Sequence[Call], device: torch.device) -> Sampler:
         stream.synchronize()
         graph.capture_begin()
         try:
-            for call in list(calls) * rounds:
+            for call in captured:
                 call()
         finally:
             graph.capture_end()
@@ -51,7 +52,7 @@ def _graph_sampler(calls: Sequence[Call], device: torch.device) -> Sampler:
 
         def read() -> float:
             end.synchronize()
-            return 1e3 * start.elapsed_time(end) / (rounds * len(calls))
+            return 1e3 * start.elapsed_time(end) / len(captured)
 
         return read
 
