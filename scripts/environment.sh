@@ -4,6 +4,8 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+# pip compiles nothing here. Without cached bytecode, every process would compile torch's modules again.
+unset PYTHONDONTWRITEBYTECODE
 
 # Runs a step unless its stamp is newer than all of its inputs.
 when_stale() {
