@@ -1,5 +1,6 @@
 """Decides whether a call gave the right results and changed only what it should."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,7 @@ from attn_hal.conformance.oracle import as_bits
 
 FP8_RELATIVE_ERROR = 5e-2
 LSE_ERROR = 1e-2
+TOKEN_RELATIVE_ERROR = 0.1
 _OUTPUT_ARGUMENTS = {"out": 0, "v_merged": 0, "s_merged": 1}
 
 
@@ -65,10 +67,23 @@ def compare(call: Call, results: Sequence[Tensor], strict: bool = False) -> None
         _require(distance <= FP8_RELATIVE_ERROR * size, f"out is {distance:.3g} away in L2, from a norm of {size:.3g}")
         return
     limit = 2 * torch.finfo(out.dtype).eps * oracle.largest_value(call.function, arguments)
-    if not strict and float(error.max()) > limit:
-        baseline = oracle.evaluate(call.function, arguments, query.dtype)[0]
-        limit += 2 * float((baseline - right).abs().nan_to_num(0, 0).max())
+    # A mean of many values is far smaller than that limit, so over a long sequence even zeros would pass it.
+    token_error, token_limit = _per_token(error), _per_token_limit(right, out.dtype)
+    if not strict and (float(error.max()) > limit or (token_error > token_limit).any()):
+        baseline = (oracle.evaluate(call.function, arguments, query.dtype)[0] - right).abs().nan_to_num(0, 0)
+        limit, token_limit = limit + 2 * float(baseline.max()), token_limit + 2 * _per_token(baseline)
     _within("out", out, right, error, limit)
+    _within("the L2 error of the token", token_error, torch.zeros_like(token_error), token_error, token_limit)
+
+
+def _per_token(values: Tensor) -> Tensor:
+    return values.flatten(-2).norm(dim=-1)
+
+
+def _per_token_limit(right: Tensor, dtype: torch.dtype) -> Tensor:
+    """Infinite where a token has so few values that all may be near 0 by chance, and so be mostly rounding."""
+    floor = math.inf if right.shape[-1] < 16 else torch.finfo(dtype).tiny
+    return TOKEN_RELATIVE_ERROR * _per_token(right) + floor
 
 
 def require_unchanged(call: Call, before: Call) -> None:

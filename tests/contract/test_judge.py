@@ -30,6 +30,7 @@ def just_past(tensor):
 EMPTY_ROWS = replace(EXTEND, q_lens=(2, 3, 1))
 TAMPERS = {
     "out at": (DECODE, lambda a, out, lse: assign(out, (2, 3, 63), out[2, 3, 63] + 0.2)),
+    "L2 error of the token": (replace(DECODE, k_lens=(37, 1, 30_000)), lambda a, out, lse: assign(out, 2, 0)),
     "is nan": (DECODE, lambda a, out, lse: assign(out, (0, 0, 0), math.nan)),
     "lse at": (DECODE, lambda a, out, lse: assign(lse, (1, 1), lse[1, 1] + 0.02)),
     "is inf, expected -inf": (EMPTY_ROWS, lambda a, out, lse: assign(lse, (0, 2), math.inf)),

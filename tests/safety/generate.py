@@ -23,8 +23,8 @@ def float_dtypes(provider):
     return FLOAT_DTYPES if provider in ("torch", "native") else (torch.bfloat16, torch.float16)
 
 
-def draw(kind, size, floats=FLOAT_DTYPES, longest=300):
-    """A spec. `kind` and `size` are random.Random, and may be the same one."""
+def draw(kind, size, floats=FLOAT_DTYPES, longest=300, widest=5):
+    """A spec of up to `widest` sequences of `longest` keys. `kind` and `size` are random.Random, perhaps the same."""
     family = kind.choice((KVCACHE,) * 5 + (VARLEN,) * 3 + (MLA, MLA, "sparse", "merge"))
     common = {"dtype": kind.choice(floats), "layout": kind.choice(LAYOUTS), "seed": size.randint(0, 2**31)}
     if family == "merge":
@@ -35,10 +35,10 @@ def draw(kind, size, floats=FLOAT_DTYPES, longest=300):
             common["dtype"] = kind.choice((common["cache_dtype"], common["cache_dtype"], *FP8_DTYPES))
     common["out"] = _chance(size, 6)
     if family == "sparse":
-        return _sparse(kind, size, common)
+        return _sparse(kind, size, common, widest)
     spec = Attention(family, causal=not _chance(kind, 3), scale=size.choice((None, None, 0.05, 0.2)), **common)
     spec = _mla(kind, spec) if family == MLA else _flash_attn(kind, size, spec)
-    return _lengths(size, spec, longest)
+    return _lengths(size, spec, longest, widest)
 
 
 def _chance(random, one_in):
@@ -62,16 +62,16 @@ def _merge(kind, size, common):
     )
 
 
-def _sparse(kind, size, common):
+def _sparse(kind, size, common, widest):
     prefill, (dim, dim_v) = _chance(kind, 2), kind.choice(LATENT_SIZES)
     if not prefill and _chance(kind, 2):
         dim, dim_v, common["cache_dtype"] = 576, 512, torch.uint8
     return Sparse(
         prefill=prefill,
-        batch=size.randint(0, 4),
+        batch=size.randint(0, widest - 1),
         queries=size.randint(1, 3),
         heads=kind.choice((1, 5, 16, 64, 70)),
-        topk=kind.choice((1, 7, 64, 130)),
+        topk=kind.choice((1, 7, 64, 130, 600)),
         pages=size.randint(2, 4),
         page_size=kind.choice((64, 64, 1, 5)),
         dim=dim,
@@ -145,9 +145,9 @@ def _flash_attn(kind, size, spec):
     )
 
 
-def _lengths(size, spec, longest):
+def _lengths(size, spec, longest, widest):
     """Fills in the lengths. An empty `leftpad` or `new_lens` asks for some."""
-    batch = size.randint(spec.new_lens is not None or spec.lengths == "int", 5)
+    batch = size.randint(spec.new_lens is not None or spec.lengths == "int", widest)
 
     def each(alike, one):
         return (one(),) * batch if alike else tuple(one() for _ in range(batch))

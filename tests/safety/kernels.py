@@ -11,7 +11,8 @@ from attn_hal.conformance.oracle import as_bits
 _LONG = (2500, 1, 700)
 ONE_CALL_PER_KERNEL = {
     "decode": replace(DECODE, k_lens=_LONG),
-    "decode-fp8": replace(DECODE, k_lens=_LONG, cache_dtype=torch.float8_e4m3fn, descales="kv"),
+    "decode-fp8": replace(DECODE, k_lens=_LONG, dim=128, cache_dtype=torch.float8_e4m3fn, descales="kv"),
+    "unaligned": replace(EXTEND, k_lens=_LONG, layout="unaligned"),
     "extend": replace(EXTEND, k_lens=_LONG),
     "prefill": replace(PREFILL, q_lens=(400, 1, 130), k_lens=(400, 1, 130), dim=128),
     "append": replace(APPEND, k_lens=_LONG, rotary_dim=64),
@@ -33,6 +34,9 @@ def assert_same_bits(results, expected, context=""):
 
 
 def assert_repeats(call, times):
-    first = verify(call)
-    for repeat in range(times):
-        assert_same_bits(call.run(), first, f"repeat {repeat}")
+    """The count stays on the device, so that the calls run back to back as they do in an engine."""
+    first, differing = verify(call), 0
+    for _ in range(times):
+        same = [(as_bits(result) == as_bits(right)).all() for result, right in zip(call.run(), first, strict=True)]
+        differing = differing + ~torch.stack(same).all()
+    assert not differing, f"{int(differing)} of {times} repeats differ from the first"
