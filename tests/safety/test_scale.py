@@ -81,8 +81,8 @@ PAGED = {
 
 
 @pytest.mark.parametrize("spec", PAGED.values(), ids=PAGED)
-def test_pages_past_2_31(spec, fast_target):
-    near, far = spec.build(fast_target.device), {}
+def test_pages_past_2_31(spec, own_target):
+    near, far = spec.build(own_target.device), {}
     for name in CACHES & near.arguments.keys():
         far[name], skipped = far_into_a_pool(near.arguments[name])
     name = "block_table" if "block_table" in near.arguments else "page_table"
