@@ -10,7 +10,7 @@ from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.request import FLASH_MLA_OPS, FP8_DTYPES, SPARSE_OPS, Op
 from attn_hal.hal.signature import Feature, Signature
 
-_RESCALING = {Feature.SOFTCAP, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE}
+_DESCALED = {Feature.FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE}
 
 
 def padded(size: int, least: int = 16) -> int:
@@ -35,7 +35,7 @@ def score_spans(signature: Signature) -> tuple[int, int, int]:
 
 def facts_of(signature: Signature, target: Target, tile: Tile) -> Facts:
     uses, mla = signature.features.__contains__, signature.op in FLASH_MLA_OPS
-    sparse = signature.op in SPARSE_OPS
+    sparse, descaled = signature.op in SPARSE_OPS, bool(signature.features & _DESCALED)
     dim, dim_head, dim_tail = score_spans(signature)
     return Facts(
         tile=tile,
@@ -61,12 +61,11 @@ def facts_of(signature: Signature, target: Target, tile: Tile) -> Facts:
         has_seqused_k=(uses(Feature.SEQUSED_K) and not signature.uniform_length) or uses(Feature.TOPK_LENGTH),
         has_batch_idx=uses(Feature.BATCH_IDX),
         has_leftpad=uses(Feature.LEFTPAD),
-        has_q_descale=uses(Feature.Q_DESCALE),
-        has_k_descale=uses(Feature.K_DESCALE),
-        has_v_descale=uses(Feature.K_DESCALE if mla else Feature.V_DESCALE),
+        descaled=descaled,
+        one_scale=mla or not (descaled and uses(Feature.QV)),
         has_sinks=uses(Feature.SINKS),
         has_softcap=uses(Feature.SOFTCAP),
-        scales_late=signature.plain_scale and not signature.features & _RESCALING,
+        scales_late=signature.plain_scale and not (descaled or uses(Feature.SOFTCAP)),
         has_left_edge=uses(Feature.WINDOW) or uses(Feature.CHUNK),
         chunked=uses(Feature.CHUNK),
         has_max_logits=signature.op is Op.SPARSE_PREFILL,

@@ -98,7 +98,9 @@ class AttentionPlanner(Planner):
             tiles = sizes.sequences * _ceil_div(tokens * self.group, kernel.tile.rows)
         l2_keys = _L2_BUDGET // ((signature.dim + signature.dim_v) * signature.kv_dtype.itemsize)
         tiles *= signature.kv_heads
-        schedule = NO_SCHEDULE._replace(short_rows=short_rows, end_sequence=sizes.sequences, tiles=tiles, l2_keys=l2_keys)
+        schedule = NO_SCHEDULE._replace(
+            short_rows=short_rows, end_sequence=sizes.sequences, tiles=tiles, l2_keys=l2_keys
+        )
         sizes = sizes._replace(schedule=schedule)
         if not kernel.tile.persistent:
             return [Step(kernel.launch, tiles, sizes)]

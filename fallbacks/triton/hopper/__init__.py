@@ -43,7 +43,9 @@ def few_rows(signature: Signature) -> Choice:
     for resident in (2, 1):
         stages = min((_SHARED_MEMORY // resident - fixed) // (keys * key_bytes), 4)
         if stages >= 2:
-            return narrow_attention, Tile(16, keys, 4, stages, registers=128 if resident == 2 else 160, resident=resident)
+            return narrow_attention, Tile(
+                16, keys, 4, stages, registers=128 if resident == 2 else 160, resident=resident
+            )
     return None
 
 

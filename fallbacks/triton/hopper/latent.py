@@ -90,7 +90,9 @@ def _load_narrow(C: gl.constexpr, rope_rows: Value, latent_rows: Value, wanted: 
 
 
 @gluon.jit
-def _store_widened(C: gl.constexpr, rope: Value, latent: Value, narrow: Value, FORMAT: gl.constexpr, PACKED: gl.constexpr) -> None:
+def _store_widened(
+    C: gl.constexpr, rope: Value, latent: Value, narrow: Value, FORMAT: gl.constexpr, PACKED: gl.constexpr
+) -> None:
     rope_values, pieces, scales = narrow
     rope.store(to_float(rope_values, "" if PACKED else FORMAT, C).to(rope.dtype))
     for piece in gl.static_range(_PIECES):
@@ -113,12 +115,16 @@ def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Val
         copy_rows(buffers.qv.index(0), qv, wanted, 0, C.dim_v)
         ready_when_copied(buffers.q_ring, turn)
     else:
-        _store_widened(C, buffers.q.index(0), buffers.qv.index(0), _load_narrow(C, q, qv, wanted, False), C.q_fp8, False)
+        _store_widened(
+            C, buffers.q.index(0), buffers.qv.index(0), _load_narrow(C, q, qv, wanted, False), C.q_fp8, False
+        )
         mark_ready(buffers.q_ring, turn)
 
 
 @gluon.jit
-def _load_keys(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value) -> Value:
+def _load_keys(
+    P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
+) -> Value:
     """Load one block, and return the next one's table entries."""
     WIDENS: gl.constexpr = P.k.dtype.element_ty.primitive_bitwidth == 8
     lanes = rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
@@ -163,7 +169,9 @@ def _produce(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value)
 
 
 @gluon.jit
-def _store_half(P: Value, S: Value, C: gl.constexpr, work: Value, FIRST: gl.constexpr, sums: Value, factor: Value) -> None:
+def _store_half(
+    P: Value, S: Value, C: gl.constexpr, work: Value, FIRST: gl.constexpr, sums: Value, factor: Value
+) -> None:
     if work.slot < 0:
         store_rows(P, S, C, work, work.first_row, FIRST, scale_rows(sums, factor))
     elif C.tile.splits:
@@ -178,7 +186,7 @@ def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_sca
     zeros = gl.zeros([GROUP_ROWS, C.tile.keys], gl.float32, product_layout(C.tile.keys))
     k, v = buffers.k.index(stage).permute((1, 0)), buffers.v.index(stage).permute((1, 0))
     pending = warpgroup_mma(buffers.q.index(0), k, zeros, use_acc=False, is_async=True)
-    if C.mla_conventions or not (C.has_k_descale or C.has_v_descale):
+    if C.one_scale:
         scores = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.qv.index(0), v, pending, is_async=True)])
         scale = k_scale
     else:
@@ -274,7 +282,11 @@ def latent_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     cursor = first_cursor(P, S, C, plan_lanes())
     PRODUCER: gl.constexpr = 128 if P.k.dtype.element_ty.primitive_bitwidth == 8 else 88
     gl.warp_specialize(
-        [(_lead, (P, S, C, buffers, cursor)), (_follow, (P, S, C, buffers, cursor)), (_produce, (P, S, C, buffers, cursor))],
+        [
+            (_lead, (P, S, C, buffers, cursor)),
+            (_follow, (P, S, C, buffers, cursor)),
+            (_produce, (P, S, C, buffers, cursor)),
+        ],
         [4, 4],
         [168 if PRODUCER > 88 else 184, PRODUCER],
     )

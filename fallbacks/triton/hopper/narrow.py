@@ -111,7 +111,9 @@ def _stage_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Va
     for span in gl.static_range(3):
         if WIDTHS[span] > 0:
             if C.kv_fp8 != "" and not _multiplies_fp8(C):
-                buffers.queries[span].index(0).store(widening_order((to_float(spans[span], C.q_fp8, C) * factor).to(gl.float16)))
+                buffers.queries[span].index(0).store(
+                    widening_order((to_float(spans[span], C.q_fp8, C) * factor).to(gl.float16))
+                )
             else:
                 buffers.queries[span].index(0).store(spans[span])
     fence_async_shared()
@@ -133,14 +135,13 @@ def _span_scores(C: gl.constexpr, buffers: Value, stage: Value, SPAN: gl.constex
 def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_scale: Value) -> Value:
     layout: gl.constexpr = product_layout(C.tile.rows, 32 if _multiplies_fp8(C) else 16)
     zeros = gl.zeros([C.tile.keys, C.tile.rows], gl.float32, layout)
-    ONE_SCALE: gl.constexpr = C.mla_conventions or not (C.has_k_descale or C.has_v_descale)
     pending = _span_scores(C, buffers, stage, 0, zeros)
     if C.dim_tail > 0:
         pending = _span_scores(C, buffers, stage, 1, pending)
-    if C.has_qv and ONE_SCALE:
+    if C.has_qv and C.one_scale:
         pending = _span_scores(C, buffers, stage, 2, pending)
     scores = warpgroup_mma_wait(0, deps=[pending]) * k_scale
-    if C.has_qv and not ONE_SCALE:
+    if C.has_qv and not C.one_scale:
         scores += warpgroup_mma_wait(0, deps=[_span_scores(C, buffers, stage, 2, zeros)]) * v_scale
     return gl.convert_layout(scores, product_layout(C.tile.rows), assert_trivial=True)
 
@@ -222,4 +223,6 @@ def narrow_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     wait_for_previous_kernel(C)
     cursor = first_cursor(P, S, C, plan_lanes())
     PRODUCER: gl.constexpr = min(C.tile.registers // 16 * 8 + 16, 80)
-    gl.warp_specialize([(_consume, (P, S, C, buffers, cursor)), (_produce, (P, S, C, buffers, cursor))], [4], [PRODUCER])
+    gl.warp_specialize(
+        [(_consume, (P, S, C, buffers, cursor)), (_produce, (P, S, C, buffers, cursor))], [4], [PRODUCER]
+    )

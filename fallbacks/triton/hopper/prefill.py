@@ -87,7 +87,9 @@ def _read(cell: Value) -> Value:
 
 
 @gluon.jit
-def _load_k(S: Value, C: gl.constexpr, P: Value, buffers: Value, work: Value, block: Value, entries: Value, turn: Value) -> None:
+def _load_k(
+    S: Value, C: gl.constexpr, P: Value, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
+) -> None:
     lanes = rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
     stage = wait_free(buffers.k_ring, turn)
     rows, wanted = block_rows(S, C, work, block, lanes, entries, P.k, (S.k_outer, S.k_token, S.k_head))
@@ -96,7 +98,9 @@ def _load_k(S: Value, C: gl.constexpr, P: Value, buffers: Value, work: Value, bl
 
 
 @gluon.jit
-def _load_v(S: Value, C: gl.constexpr, P: Value, buffers: Value, work: Value, block: Value, entries: Value, turn: Value) -> None:
+def _load_v(
+    S: Value, C: gl.constexpr, P: Value, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
+) -> None:
     lanes = rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
     stage = wait_free(buffers.v_ring, turn)
     rows, wanted = block_rows(S, C, work, block, lanes, entries, P.v, (S.v_outer, S.v_token, S.v_head))

@@ -90,7 +90,9 @@ def as_left_operand(weights: Value, DTYPE: gl.constexpr, RESULT: gl.constexpr) -
 
 
 @gluon.jit
-def store_rows(P: Value, S: Value, C: gl.constexpr, work: Value, first_row: Value, first_column: Value, values: Value) -> None:
+def store_rows(
+    P: Value, S: Value, C: gl.constexpr, work: Value, first_row: Value, first_column: Value, values: Value
+) -> None:
     """Neighbouring threads trade columns first, so that every store fills whole 32-byte sectors."""
     WIDTH: gl.constexpr = values.shape[1]
     layout: gl.constexpr = _by_row_layout((1, 2, 16, 32, 64, 128), (8, 4), WIDTH)

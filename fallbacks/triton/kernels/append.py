@@ -120,12 +120,12 @@ def append_to_cache(P: Value, S: Value, C: tl.constexpr, A: Value, N: Value, F: 
                 rows = A.k_new + wide_batch * N.k_strides[0] + source * N.k_strides[1] + heads * N.k_strides[2]
                 k = _load_turned(A, N, C, F, rows, wanted & (columns < C.dim), turn + new, F.new_fp8)
                 cached = P.k + outer * S.k_outer + token * S.k_token + heads * S.k_head + columns
-                descale = load_descale(P.k_descale, S, 1, C.has_k_descale, batch, heads)
+                descale = load_descale(P.k_descale, S, C, 1, batch, heads)
                 _store_in_cache(C, F, cached, k, wanted & (columns < C.dim), descale)
             rows = A.v_new + wide_batch * N.v_strides[0] + source * N.v_strides[1] + heads * N.v_strides[2]
             v = to_float(tl.load(rows + v_columns, mask=wanted & (v_columns < C.dim_v), other=0), F.new_fp8, C)
             cached = P.v + outer * S.v_outer + token * S.v_token + heads * S.v_head + v_columns
-            descale = load_descale(P.v_descale, S, 2, C.has_v_descale, batch, heads)
+            descale = load_descale(P.v_descale, S, C, 2, batch, heads)
             _store_in_cache(C, F, cached, v, wanted & (v_columns < C.dim_v), descale)
 
     if F.rotary_pairs > 0:

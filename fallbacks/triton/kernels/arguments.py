@@ -147,9 +147,8 @@ class Facts:
     has_seqused_k: bool
     has_batch_idx: bool
     has_leftpad: bool
-    has_q_descale: bool
-    has_k_descale: bool
-    has_v_descale: bool
+    descaled: bool  # whether descales may be given; a null one is 1
+    one_scale: bool  # q·k and qv·v have the same factor
     has_sinks: bool
     has_softcap: bool
     scales_late: bool  # the scale is known to be positive, so a row's peak can be found before it

@@ -8,7 +8,13 @@ import triton.language as tl
 from attn_hal.fallbacks.triton.kernels.arguments import INF, PACKED_ROPE_OFFSET, PACKED_SCALE_GROUP, PLAN_WIDTH, Value
 from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.kernels.fp8 import fp8_to_half, half_range_scale, to_float
-from attn_hal.fallbacks.triton.kernels.results import clear_tokens_outside_sequences, finish_work, finite_peak, store_out, store_partial
+from attn_hal.fallbacks.triton.kernels.results import (
+    clear_tokens_outside_sequences,
+    finish_work,
+    finite_peak,
+    store_out,
+    store_partial,
+)
 from attn_hal.fallbacks.triton.kernels.schedule import first_cursor, has_work, take_work
 from attn_hal.fallbacks.triton.kernels.sequence import (
     cap_scores,
@@ -172,7 +178,7 @@ def _attend_blocks(
             scores = tl.dot(queries.tail, tl.trans(k_tail), scores)
         if not C.has_qv:
             scores *= queries.k_scale
-        elif C.mla_conventions or not (C.has_k_descale or C.has_v_descale):
+        elif C.one_scale:
             scores = tl.dot(queries.qv, tl.trans(v), scores) * queries.k_scale
         else:
             scores = scores * queries.k_scale + tl.dot(queries.qv, tl.trans(v)) * queries.v_scale

@@ -16,11 +16,10 @@ def fp8_to_half(byte: Value, FORMAT: tl.constexpr, C: tl.constexpr) -> Value:
     else:
         bits = byte.to(tl.uint16)
         sign, magnitude = (bits & 0x80) << 8, bits & 0x7F
+        moved = magnitude << 7
         if FORMAT == "e5m2fnuz":
             # Its exponent is biased by one more than float16's, and the largest is finite.
-            moved = tl.where(magnitude >= 8, (magnitude - 4) << 8, magnitude << 7)
-        else:
-            moved = magnitude << 7
+            moved = tl.where(magnitude >= 8, (magnitude - 4) << 8, moved)
         is_nan = magnitude == 0x7F if FORMAT == "e4m3fn" else bits == 0x80
         half = tl.where(is_nan, 0x7E00, sign | moved).to(tl.uint16).to(tl.float16, bitcast=True)
         if FORMAT == "e4m3fn":
@@ -55,10 +54,8 @@ def float_to_fp8(x: Value, FORMAT: tl.constexpr) -> Value:
     code = tl.where((bits >> 23) > 127 - BIAS, normal, subnormal)
     sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
     if FNUZ:
-        code = tl.where(x != x, 0x80, tl.where(code == 0, 0, code | sign))
-    else:
-        code = tl.where(x != x, 0x7F, code | sign)
-    return code.to(tl.uint8)
+        sign = tl.where(code == 0, 0, sign)  # Negative zero is their NaN.
+    return tl.where(x != x, 0x80 if FNUZ else 0x7F, code | sign).to(tl.uint8)
 
 
 @triton.jit

@@ -9,18 +9,13 @@ import triton
 import triton.language as tl
 
 from attn_hal.fallbacks.triton.kernels.arguments import INF, LN2, LOG2E, Value
-from attn_hal.fallbacks.triton.kernels.sequence import clamp, load_scales, query_offsets
+from attn_hal.fallbacks.triton.kernels.sequence import clamp, is_given, load_scales, query_offsets
 
 
 @triton.jit
 def finite_peak(peak: Value) -> Value:
     """What to subtract from scores: a row that has seen no key must not compute -inf + inf."""
     return tl.where(peak == -INF, 0.0, peak)
-
-
-@triton.jit
-def _wants_lse(P: Value) -> Value:
-    return P.lse.to(tl.int64) != 0
 
 
 @triton.jit
@@ -44,7 +39,7 @@ def finish_rows(
         if not C.mla_conventions:
             larger = tl.maximum(lse, sink)
             lse = tl.where(tl.abs(larger) == INF, larger, larger + tl.log2(1.0 + tl.exp2(-tl.abs(lse - sink))))
-    if _wants_lse(P):
+    if is_given(P.lse):
         UNIT: tl.constexpr = 1.0 if C.log2_lse else LN2
         if C.mla_conventions:
             lse = tl.where(empty, INF, lse)
@@ -121,5 +116,5 @@ def clear_tokens_outside_sequences(P: Value, S: Value, C: tl.constexpr, lanes: V
             for base in range(0, C.heads * C.dim_v, lanes.shape[0]):
                 at = base + lanes
                 tl.store(P.out + token * (C.heads * C.dim_v) + at, 0.0, mask=at < C.heads * C.dim_v)
-                if _wants_lse(P):
+                if is_given(P.lse):
                     tl.store(P.lse + token * S.lse_token + at.to(tl.int64) * S.lse_head, -INF, mask=at < C.heads)

@@ -128,21 +128,25 @@ def locate_keys(S: Value, C: tl.constexpr, seq: Value, keys: Value, entries: Val
 
 
 @triton.jit
-def load_descale(
-    pointer: Value, S: Value, WHICH: tl.constexpr, GIVEN: tl.constexpr, batch: Value, head: Value
-) -> Value:
+def is_given(pointer: Value) -> Value:
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def load_descale(pointer: Value, S: Value, C: tl.constexpr, WHICH: tl.constexpr, batch: Value, head: Value) -> Value:
     descale = 1.0
-    if GIVEN:
-        descale = tl.load(pointer + batch * S.descale_strides[2 * WHICH] + head * S.descale_strides[2 * WHICH + 1])
+    if C.descaled:
+        offset = batch * S.descale_strides[2 * WHICH] + head * S.descale_strides[2 * WHICH + 1]
+        descale = tl.load(pointer + offset, mask=is_given(pointer), other=1.0)
     return descale
 
 
 @triton.jit
 def load_scales(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value) -> Value:
     """The factors of q·k and of qv·v in a base-2 score, and of the output."""
-    scale = S.scale * LOG2E * load_descale(P.q_descale, S, 0, C.has_q_descale, seq.batch, kv_head)
-    k_descale = load_descale(P.k_descale, S, 1, C.has_k_descale, seq.batch, kv_head)
-    v_descale = load_descale(P.v_descale, S, 2, C.has_v_descale, seq.batch, kv_head)
+    scale = S.scale * LOG2E * load_descale(P.q_descale, S, C, 0, seq.batch, kv_head)
+    k_descale = load_descale(P.k_descale, S, C, 1, seq.batch, kv_head)
+    v_descale = load_descale(P.v_descale, S, C, 2, seq.batch, kv_head)
     return scale * k_descale, scale * v_descale, v_descale
 
 

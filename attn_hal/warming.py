@@ -1,0 +1,132 @@
+"""Compiles ahead of serving, so that no request waits for a compiler."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_hal import flash_attn, flash_mla
+from attn_hal.hal import registry
+from attn_hal.hal.dispatch import request_of
+from attn_hal.hal.policy import current
+from attn_hal.hal.provider import Planner, Provider
+from attn_hal.hal.request import FP8_DTYPES, PACKED_LATENT, PACKED_ROPE, PACKED_TOKEN_BYTES
+from attn_hal.hal.resolver import choose, refusals_of
+from attn_hal.merge import merge_state, merge_state_v2
+
+_BATCH = 2
+
+
+def warmup(
+    *,
+    heads: int,
+    head_size: int,
+    kv_heads: int | None = None,
+    head_size_v: int | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    kv_dtype: torch.dtype | None = None,
+    page_size: int = 1,
+    mla: bool = False,
+    sparse: bool = False,
+    append: bool = False,
+    device: torch.device | str | None = None,
+    **options: Any,
+) -> None:
+    """Compile every kernel that one kind of attention layer needs, at any batch size and length.
+
+    With `mla`, `head_size` and `head_size_v` are those of the latent cache, such as 576 and 512. `options` are the
+    layer's other FlashAttention arguments: `window_size`, `softcap`, `sinks`, `rotary_cos`, and so on.
+    """
+    latent = mla or sparse
+    kv_heads = (1 if latent else heads) if kv_heads is None else kv_heads
+    head_size_v = (PACKED_LATENT if latent else head_size) if head_size_v is None else head_size_v
+    sizes = {"heads": heads, "head_size": head_size, "kv_heads": kv_heads, "head_size_v": head_size_v}
+    for name, size in (sizes | {"page_size": page_size}).items():
+        if not isinstance(size, int) or size < 1:
+            raise (ValueError if isinstance(size, int) else TypeError)(f"{name} is {size!r}, expected an int above 0")
+    if latent and head_size_v >= head_size:
+        raise ValueError(f"head_size_v is {head_size_v}, expected less than head_size ({head_size}) with mla")
+    where, kv_dtype = _default_device() if device is None else torch.device(device), kv_dtype or dtype
+
+    def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=where)
+
+    calls: list[functools.partial[Any]] = []
+    k = empty(_BATCH, page_size, kv_heads, head_size, dtype=kv_dtype)
+    # Engines quantize q to match an FP8 cache, or leave it wide.
+    for q_dtype in dict.fromkeys([dtype, kv_dtype if kv_dtype in FP8_DTYPES else dtype]):
+        q = empty(_BATCH, 1, heads, head_size, dtype=q_dtype)
+        if latent:
+            calls += _latent_calls(q, k, head_size_v, sparse)
+            absorbed = {"qv": q[..., :head_size_v]} | options
+            calls += _cached_calls(q[..., head_size_v:], k[..., head_size_v:], k[..., :head_size_v], append, absorbed)
+        else:
+            calls += _cached_calls(q, k, empty(*k.shape[:-1], head_size_v, dtype=kv_dtype), append, options)
+    if not latent:
+        offsets, masks = empty(_BATCH + 1, dtype=torch.int32), _without_rotary(options)
+        q, k = empty(_BATCH, heads, head_size), empty(_BATCH, kv_heads, head_size)
+        v = empty(_BATCH, kv_heads, head_size_v)
+        calls.append(functools.partial(flash_attn.flash_attn_varlen_func, q, k, v, offsets, offsets, **masks))
+    state = empty(_BATCH, heads, head_size_v), empty(_BATCH, heads, dtype=torch.float32)
+    calls += [functools.partial(merge, *state, *state) for merge in (merge_state, merge_state_v2)]
+    with torch.no_grad():
+        for call in calls:
+            _warm(call)
+
+
+def _default_device() -> torch.device:
+    return torch.device(next((kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available()), "cpu"))
+
+
+def _without_rotary(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if not name.startswith("rotary_")}
+
+
+def _ints(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.int32)
+
+
+def _cached_calls(
+    q: Tensor, k: Tensor, v: Tensor, append: bool, options: dict[str, Any]
+) -> Iterator["functools.partial[Any]"]:
+    """Batched and packed queries on a paged cache."""
+    cache = {"page_table": _ints(q, _BATCH, 1), "cache_seqlens": _ints(q, _BATCH), "causal": True}
+    call = functools.partial(flash_attn.flash_attn_with_kvcache, k_cache=k, v_cache=v, **cache)
+    for packed in (False, True):
+        form = {"q": q} | options
+        if append:
+            form |= {"k": q.new_empty(_BATCH, 1, *k.shape[2:]), "v": q.new_empty(_BATCH, 1, *v.shape[2:])}
+        if packed:
+            form |= {name: form[name][:, 0] for name in ("q", "qv", "k", "v") if name in form}
+            form |= {"cu_seqlens_q": _ints(q, _BATCH + 1), "cu_seqlens_k_new": _ints(q, _BATCH + 1)}
+        yield functools.partial(call, **form)
+        if append:
+            yield functools.partial(call, **_without_rotary(form) | {"k": None, "v": None})
+
+
+def _latent_calls(q: Tensor, k: Tensor, head_dim_v: int, sparse: bool) -> Iterator["functools.partial[Any]"]:
+    decode = functools.partial(flash_mla.flash_mla_with_kvcache, q)
+    yield functools.partial(decode, k, _ints(q, _BATCH, 1), _ints(q, _BATCH), head_dim_v, None)
+    if sparse and q.dtype not in FP8_DTYPES:
+        if k.dtype in FP8_DTYPES and k.shape[-1] == PACKED_LATENT + PACKED_ROPE:
+            k = k.new_empty((*k.shape[:-1], PACKED_TOKEN_BYTES), dtype=torch.uint8)
+        indices, kv = _ints(q, _BATCH, 1, 128), q.new_empty(_BATCH, 1, q.shape[-1])
+        for length in (None, _ints(q, _BATCH)):
+            yield functools.partial(decode, k, None, None, head_dim_v, None, indices=indices, topk_length=length)
+            yield functools.partial(flash_mla.flash_mla_sparse_fwd, q[:, 0], kv, indices, 1.0, head_dim_v, None, length)
+
+
+def _warm(call: "functools.partial[Any]") -> None:
+    """Warm every provider that takes the call: a vendor kernel may pass a large batch on to the next."""
+    request, signature = request_of(call)
+    policy = current.get()
+    choose(signature, policy)
+    named = policy.named(signature.op)
+    for name in named or registry.default_order():
+        if name not in policy.disabled and not refusals_of(name, signature, bool(named)):
+            provider = registry.load(name)
+            assert isinstance(provider, Provider)
+            if isinstance(bound := provider.bind(signature), Planner):
+                bound.warm(request)

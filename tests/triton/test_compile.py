@@ -1,0 +1,85 @@
+"""Every kernel compiles for each GPU family, within its shared memory, with no GPU present."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attn_hal.conformance.attention import MLA, VARLEN, Attention
+from attn_hal.conformance.merge import Merge
+from attn_hal.conformance.sparse import Sparse
+from attn_hal.hal.dispatch import request_of
+
+pytest.importorskip("triton", minversion="3.4")
+
+from attn_hal.fallbacks.triton.append import append_program
+from attn_hal.fallbacks.triton.health import triton_release
+from attn_hal.fallbacks.triton.merge import merge_program
+from attn_hal.fallbacks.triton.program import compile_program
+from attn_hal.fallbacks.triton.target import GLUON_RELEASES, Target
+from attn_hal.fallbacks.triton.tiles import least_shared_memory
+from attn_hal.fallbacks.triton.variants import Variant, program_for
+
+TARGETS = {
+    "sm_80": Target("cuda", 80, 32, 108, 163 << 10),
+    "sm_90": Target("cuda", 90, 32, 132, 227 << 10, gluon=triton_release() in GLUON_RELEASES),
+    "sm_100": Target("cuda", 100, 32, 148, 227 << 10),
+    "sm_120": Target("cuda", 120, 32, 170, 99 << 10),
+    "gfx942": Target("hip", "gfx942", 64, 304, 64 << 10),
+}
+GQA = Attention(heads=32, kv_heads=8, dim=128)
+LATENT = Attention(MLA, heads=16, kv_heads=1, dim=576, dim_v=512, page_size=64, packed_q=False)
+EVERY_MASK = replace(GQA, dim=72, window=(9, 0), chunk=32, softcap=5.0, sinks=torch.bfloat16, leftpad=(1, 0, 3))
+KERNELS = {
+    "decode": (GQA, Variant.FEW_ROWS),
+    "verify-every-mask": (EVERY_MASK, Variant.MANY_ROWS),
+    "prefill-192": (replace(GQA, function=VARLEN, page_size=None, dim=192, dim_v=128), Variant.PREFILL),
+    "mla": (replace(LATENT, heads=128), Variant.MANY_ROWS),
+    "mla-e4m3": (replace(LATENT, cache_dtype=torch.float8_e4m3fn), Variant.FEW_ROWS),
+    "decode-fnuz": (replace(GQA, dtype=torch.float8_e4m3fnuz, descales="qkv"), Variant.FEW_ROWS),
+    "sparse-decode": (Sparse(heads=64, cache_dtype=torch.uint8), Variant.MANY_ROWS),
+    "sparse-prefill": (Sparse(prefill=True, heads=64), Variant.PREFILL),
+    "combine-deep": (LATENT, Variant.COMBINE_DEEP),
+    "combine-wide": (EVERY_MASK, Variant.COMBINE_WIDE),
+    "reset": (GQA, Variant.RESET),
+}
+
+
+def _request(spec):
+    call = spec.build()
+    return request_of(call.callable, **call.arguments)
+
+
+def _assert_fits(program, target):
+    kernel = compile_program(program, target)
+    assert kernel.kernel.startswith(b"\x7fELF")
+    assert kernel.metadata.shared <= target.shared_memory
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_attention_compiles(kernel, arch):
+    (spec, variant), target = KERNELS[kernel], TARGETS[arch]
+    _, signature = _request(spec)
+    assert least_shared_memory(signature) <= target.shared_memory
+    _assert_fits(program_for(variant, signature, target), target)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_append_and_merge_compile(arch):
+    appending = replace(GQA, new_lens=(1, 1, 1), rotary_dim=64, cache_dtype=torch.float8_e5m2fnuz, descales="kv")
+    _assert_fits(append_program(*_request(appending), TARGETS[arch]), TARGETS[arch])
+    _assert_fits(merge_program(_request(Merge())[0]), TARGETS[arch])
+
+
+def test_hopper_kernels_overlap_their_products():
+    """The assembler waits after every product if it doubts the registers, which halves the speed and says nothing."""
+    target = TARGETS["sm_90"]
+    if not target.gluon:
+        pytest.skip("the Hopper kernels are not used with this Triton")
+    for kernel in ("decode", "prefill-192", "mla", "mla-e4m3"):
+        spec, variant = KERNELS[kernel]
+        program = program_for(variant, _request(spec)[1], target)
+        assert program.function.is_gluon()
+        code = compile_program(program, target).asm["sass"]
+        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA"), kernel

@@ -1,0 +1,65 @@
+"""Batches that fill a GPU, so that pipelines wrap around and programs take several pieces of work.
+
+Each runs on the Hopper kernels and on the portable ones, which a Hopper GPU would otherwise never use.
+"""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attn_hal.conformance import Attention, Sparse, compare
+from attn_hal.conformance.attention import MLA, VARLEN
+from attn_hal.hal.dispatch import request_of
+
+pytest.importorskip("triton", minversion="3.4")
+
+from attn_hal.fallbacks.triton.plan import AttentionPlanner
+from attn_hal.fallbacks.triton.target import target_of
+
+pytestmark = pytest.mark.gpu
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def _skewed(spec, batch, most_queries, most_keys):
+    draw = random.Random(batch).randint
+    k_lens = [draw(0, most_keys // (1 + index % 9)) for index in range(batch)]
+    q_lens = [draw(0, most_queries) if spec.packed_q else most_queries for _ in k_lens]
+    return replace(spec, q_lens=tuple(q_lens), k_lens=tuple(k_lens))
+
+
+GQA = Attention(heads=14, kv_heads=2, dim=128)
+LATENT = Attention(MLA, heads=16, kv_heads=1, dim=576, dim_v=512, page_size=64, packed_q=False)
+CASES = {
+    "decode": _skewed(GQA, 300, 2, 1500),
+    "decode-one-long": replace(GQA, q_lens=(1,), k_lens=(40_001,)),
+    "verify": _skewed(GQA, 60, 8, 3000),
+    "extend": _skewed(GQA, 40, 300, 1500),
+    "decode-window": _skewed(replace(GQA, dim=64, page_size=128, window=(200, 0), sinks=torch.bfloat16), 300, 1, 900),
+    "decode-fp8": _skewed(replace(GQA, dtype=E4M3, descales="qkv"), 100, 1, 3000),
+    "decode-fp8-cache": _skewed(replace(GQA, cache_dtype=E5M2, descales="kv", page_size=1), 100, 1, 3000),
+    "prefill-192": _skewed(replace(GQA, function=VARLEN, page_size=None, dim=192, dim_v=128), 20, 700, 1500),
+    "prefill-256": _skewed(replace(GQA, dim=256, dtype=torch.float16, softcap=9.0, window=(333, 0)), 20, 400, 1500),
+    "mla": _skewed(LATENT, 70, 1, 3000),
+    "mla-fp8": _skewed(replace(LATENT, dtype=E4M3, descales="qk"), 70, 1, 3000),
+    "mla-many-heads": _skewed(replace(LATENT, heads=72), 40, 2, 2000),
+    "mla-many-heads-fp8": _skewed(replace(LATENT, heads=72, cache_dtype=E4M3, descales="k"), 40, 1, 2000),
+    "mla-extend": _skewed(replace(GQA, kv_heads=1, dim=64, dim_v=512, qv=True, page_size=1), 12, 200, 1000),
+    "sparse-decode": Sparse(batch=45, heads=128, topk=700, pages=40, cache_dtype=torch.uint8, topk_length=True),
+    "sparse-prefill": Sparse(prefill=True, batch=200, heads=128, topk=300, pages=20, sinks=True),
+}
+
+
+@pytest.mark.parametrize("kernels", ["hopper", "portable"])
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_oracle_and_repeats(name, kernels):
+    call = CASES[name].build("cuda")
+    request, signature = request_of(call.callable, **call.arguments)
+    target = target_of(signature.device)
+    if kernels == "hopper" and not target.gluon:
+        pytest.skip("needs a Hopper GPU and a Triton whose Gluon we know")
+    kernel = AttentionPlanner(signature, replace(target, gluon=kernels == "hopper")).plan(request)
+    first, *others = (kernel(request) for _ in range(20))
+    compare(call, first)
+    assert all(torch.equal(first[0], other[0]) for other in others)
