@@ -12,7 +12,7 @@ from attn_hal.conformance import Case, run_case
 from attn_hal.conformance.cases import Spec
 from attn_hal.hal import registry
 from tests.conftest import Target
-from tests.safety.generate import draw, float_dtypes
+from tests.safety.generate import draw
 
 # The most keys and the most sequences. The rare ones are long enough to be split, or more than a schedule's block.
 _SCALES = ((40, 5),) * 9 + ((300, 5),) * 9 + ((3000, 3), (40, 70))
@@ -21,7 +21,7 @@ _REPORT_SECONDS = 10
 
 def numbered_spec(number: int, provider: str, calls_per_kind: int) -> Spec:
     kind, size = random.Random(f"kind {number // calls_per_kind}"), random.Random(number)
-    return draw(kind, size, float_dtypes(provider), *size.choice(_SCALES))
+    return draw(kind, size, provider, *size.choice(_SCALES))
 
 
 def generated(

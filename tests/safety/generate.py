@@ -11,33 +11,47 @@ import torch
 from attn_hal.conformance import Attention, Merge, Sparse
 from attn_hal.conformance.attention import KVCACHE, MLA, MLA_FP8, MLA_QUANTIZATION, VARLEN
 from attn_hal.hal.request import FLOAT_DTYPES, FP8_DTYPES
+from tests.conftest import OWN_PROVIDERS
 
-LAYOUTS = ("contiguous", "contiguous", "fused", "head_major", "unaligned")
-HEAD_SIZES = (64, 128, 32, 16, 8, 2, 5, 24, 40, 72, 80, 96, 112, 160, 192, 256)
-LATENT_SIZES = ((576, 512), (576, 512), (96, 64), (40, 32), (64, 64), (320, 256), (21, 7))
+# Each is what models use, then the rest.
+LAYOUTS = ("contiguous", "contiguous", "fused"), ("head_major", "unaligned")
+HEAD_SIZES = (64, 128, 128, 192, 256), (32, 16, 8, 2, 5, 24, 40, 72, 80, 96, 112, 160)
+LATENT_SIZES = ((576, 512),), ((96, 64), (40, 32), (64, 64), (320, 256), (21, 7))
+PAGE_SIZES = (1, 16, 64, 64, 256), (3, 5, 48, 128)
+FP8_TYPES = (torch.float8_e4m3fn,), FP8_DTYPES[1:]
 TILE_EDGES = (0, 1, 2, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257)
 
 
-def float_dtypes(provider):
-    """Those worth drawing: the others have no float32 kernels."""
-    return FLOAT_DTYPES if provider in ("torch", "native") else (torch.bfloat16, torch.float16)
+class _Kind:
+    """Some kinds of call keep to what models use, since those shapes have kernels of their own."""
+
+    def __init__(self, random):
+        self.choice, self.randint, self.usual = random.choice, random.randint, _chance(random, 3)
+
+    def among(self, usual, others):
+        return self.choice(usual if self.usual else usual + others)
 
 
-def draw(kind, size, floats=FLOAT_DTYPES, longest=300, widest=5):
+def draw(kind, size, provider="torch", longest=300, widest=5):
     """A spec of up to `widest` sequences of `longest` keys. `kind` and `size` are random.Random, perhaps the same."""
+    kind = _Kind(kind)
+    floats = FLOAT_DTYPES if provider in ("torch", "native") else (torch.bfloat16, torch.float16)
     family = kind.choice((KVCACHE,) * 5 + (VARLEN,) * 3 + (MLA, MLA, "sparse", "merge"))
-    common = {"dtype": kind.choice(floats), "layout": kind.choice(LAYOUTS), "seed": size.randint(0, 2**31)}
+    common = {"dtype": kind.choice(floats), "layout": kind.among(*LAYOUTS), "seed": size.randint(0, 2**31)}
     if family == "merge":
         return _merge(kind, size, common)
     if _chance(kind, 4):
-        common["cache_dtype"] = kind.choice(FP8_DTYPES)
+        common["cache_dtype"] = kind.among(*FP8_TYPES)
         if _chance(kind, 3):
-            common["dtype"] = kind.choice((common["cache_dtype"], common["cache_dtype"], *FP8_DTYPES))
+            common["dtype"] = kind.among((common["cache_dtype"],) * 2, FP8_DTYPES)
     common["out"] = _chance(size, 6)
     if family == "sparse":
         return _sparse(kind, size, common, widest)
     spec = Attention(family, causal=not _chance(kind, 3), scale=size.choice((None, None, 0.05, 0.2)), **common)
     spec = _mla(kind, spec) if family == MLA else _flash_attn(kind, size, spec)
+    if provider not in OWN_PROVIDERS:
+        # Vendor kernels leave rows outside every sequence unwritten, and trust a hint that is possible.
+        spec = replace(spec, stray_queries=0, max_seqlen="none" if spec.max_seqlen == "none" else "exact")
     return _lengths(size, spec, longest, widest)
 
 
@@ -54,7 +68,7 @@ def _merge(kind, size, common):
         base2=_chance(kind, 2),
         tokens=size.randint(0, 70),
         heads=kind.choice((1, 3, 8)),
-        dim=kind.choice((*HEAD_SIZES, 512)),
+        dim=512 if _chance(kind, 8) else kind.among(*HEAD_SIZES),
         outputs=kind.choice(("new", "given", "in_place")),
         # Past this, float32 LSEs keep too few bits for a float32 tolerance.
         lse_offset=size.choice((0.0, 0.0, 300.0, -1e4)) * (common["dtype"] != torch.float32),
@@ -63,17 +77,17 @@ def _merge(kind, size, common):
 
 
 def _sparse(kind, size, common, widest):
-    prefill, (dim, dim_v) = _chance(kind, 2), kind.choice(LATENT_SIZES)
+    prefill, (dim, dim_v) = _chance(kind, 2), kind.among(*LATENT_SIZES)
     if not prefill and _chance(kind, 2):
         dim, dim_v, common["cache_dtype"] = 576, 512, torch.uint8
     return Sparse(
         prefill=prefill,
         batch=size.randint(0, widest - 1),
         queries=size.randint(1, 3),
-        heads=kind.choice((1, 5, 16, 64, 70)),
-        topk=kind.choice((1, 7, 64, 130, 600)),
+        heads=kind.among((16, 64, 128), (1, 5, 70)),
+        topk=size.choice((1, 7, 64, 130, 600)),
         pages=size.randint(2, 4),
-        page_size=kind.choice((64, 64, 1, 5)),
+        page_size=kind.among((64, 64), (1, 5)),
         dim=dim,
         dim_v=dim_v,
         scale=size.choice((0.03, 0.05) + (None,) * (not prefill)),
@@ -86,15 +100,15 @@ def _sparse(kind, size, common, widest):
 
 def _mla(kind, spec):
     function = kind.choice((MLA, MLA_FP8, MLA_QUANTIZATION)) if spec.cache_dtype else MLA
-    (dim, dim_v), kv_heads = kind.choice(LATENT_SIZES), kind.choice((1, 1, 1, 2))
+    (dim, dim_v), kv_heads = kind.among(*LATENT_SIZES), kind.among((1, 1, 1), (2,))
     return replace(
         spec,
         function=function,
-        heads=kv_heads * kind.choice((1, 5, 16, 16, 40)),
+        heads=kv_heads * kind.among((16, 16, 128), (1, 5, 40)),
         kv_heads=kv_heads,
         dim=dim,
         dim_v=dim_v,
-        page_size=kind.choice((64, 64, 1, 3, 16, 128)),
+        page_size=kind.among(*PAGE_SIZES),
         packed_q=False,
         descales=kind.choice(("", "k") if function == MLA_QUANTIZATION else ("", "", "k", "q", "qk")),
         sinks=_sometimes(kind, 3, (torch.float32,), None) if function == MLA else None,
@@ -103,17 +117,18 @@ def _mla(kind, spec):
 
 
 def _flash_attn(kind, size, spec):
-    varlen, kv_heads, dim = spec.function == VARLEN, kind.choice((1, 2, 3)), kind.choice(HEAD_SIZES)
+    varlen, kv_heads, dim = spec.function == VARLEN, kind.choice((1, 2, 3)), kind.among(*HEAD_SIZES)
     qv, reaches = _chance(kind, 6), (0, 1, 5, 31, 64, 100)
+    dim_v = 128 if dim == 192 else kind.among(*HEAD_SIZES) if _chance(kind, 5) else None
     spec = replace(
         spec,
-        heads=kv_heads * kind.choice((1, 1, 2, 3, 4, 5, 7, 8, 17)),
+        heads=kv_heads * kind.among((1, 2, 4, 7, 8), (1, 3, 5, 17)),
         kv_heads=kv_heads,
         dim=min(dim, 64) if qv else dim,
-        dim_v=kind.choice((512, 256, 64, 40)) if qv else _sometimes(kind, 5, HEAD_SIZES, None),
+        dim_v=kind.among((512,), (256, 64, 40)) if qv else dim_v,
         qv=qv,
         only_qv=qv and _chance(kind, 4),
-        page_size=None if _chance(kind, 2 if varlen else 3) else kind.choice((1, 3, 16, 48, 64, 256)),
+        page_size=None if _chance(kind, 2 if varlen else 3) else kind.among(*PAGE_SIZES),
         packed_q=not _chance(kind, 3),
         packed_k=not _chance(kind, 4),
         lengths=kind.choice(("implied", "tensor") if varlen else ("tensor",) * 4 + ("int", "implied")),

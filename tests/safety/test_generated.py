@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 from attn_hal import UnsupportedError
 from attn_hal.conformance import verify
 from attn_hal.conformance.judge import require_unchanged
-from tests.safety.generate import draw, float_dtypes
+from tests.safety.generate import draw
 from tests.safety.spoil import malformed, out_of_range
 
 GPU_KERNEL_KINDS = 12
 
 
 def for_drawn_specs(target, config, examples, check):
-    floats = float_dtypes(target.provider)
     examples *= 20 if config.getoption("--long") else 1
     # Shrinking in the interpreter would take hours.
     phases = [Phase.generate] + [Phase.shrink] * (not target.interpreted)
@@ -26,7 +25,7 @@ def for_drawn_specs(target, config, examples, check):
     def specs(data):
         size = data(st.randoms(use_true_random=False))
         kind = random.Random(data(st.integers(1, GPU_KERNEL_KINDS))) if target.device == "cuda" else size
-        return draw(kind, size, floats, longest=40 if target.interpreted else 300)
+        return draw(kind, size, target.provider, longest=40 if target.interpreted else 300)
 
     options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     settings(max_examples=examples, derandomize=True, phases=phases, **options)(given(specs())(check))()
