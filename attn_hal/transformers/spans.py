@@ -19,6 +19,10 @@ Rows = Callable[[int, int], Tensor]
 _BLOCK_ENTRIES = 1 << 24
 
 
+class _UsedAsTensor(UnsupportedError, AttributeError):
+    """An AttributeError too, so that `hasattr` still tells a SpanMask from a tensor."""
+
+
 @dataclass(frozen=True, eq=False)
 class SpanMask:
     """What a model passes to its layers in place of a mask tensor."""
@@ -35,10 +39,15 @@ class SpanMask:
     ndim: ClassVar[int] = 4
 
     def _refuse_use(self, *_: object) -> NoReturn:
-        raise UnsupportedError("this model computes with its attention_mask, which attn_hal can't follow: use 'eager'")
+        raise _UsedAsTensor("this model computes with its attention_mask, which attn_hal can't follow: use 'eager'")
 
     __add__ = __radd__ = __and__ = __rand__ = __or__ = __ror__ = __mul__ = __rmul__ = __rsub__ = _refuse_use
     __getitem__ = __invert__ = _refuse_use
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(Tensor, name):
+            self._refuse_use()
+        raise AttributeError(name)
 
 
 def span_mask(rows: Rows, batch: int, queries: int, keys: int, device: torch.device) -> SpanMask:

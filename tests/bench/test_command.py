@@ -25,11 +25,17 @@ def own_suite(tmp_path):
 
 
 def test_json_is_all_that_is_printed(own_suite):
-    result = bench(*own_suite, "--json", "--rows", "lat*", "--providers", "torch", "--batch-invariant")
+    result = bench(*own_suite, "--json", "--rows", "lat*", "--providers", "torch")
     report = json.loads(result.stdout)
     (row,) = report["rows"]
-    assert (result.exit_code, report["batch_invariant"], row["name"]) == (0, True, "latent")
+    assert (result.exit_code, report["batch_invariant"], row["name"]) == (0, False, "latent")
     assert row["speedups"] == pytest.approx({"torch": row["cells"]["SDPA"]["us"] / row["cells"]["torch"]["us"]})
+
+
+def test_batch_invariance_is_asked_of_every_provider(own_suite):
+    report = json.loads(bench(*own_suite, "--json", "--providers", "torch", "--batch-invariant").stdout)
+    assert report["batch_invariant"]
+    assert "batch_invariant" in report["rows"][0]["cells"]["torch"]["note"]
 
 
 def test_a_saved_run_gives_the_same_table_and_a_chart(own_suite, tmp_path):

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+import attn_hal
 from attn_hal.bench import (
     Contender,
     Workload,
@@ -16,7 +17,6 @@ from attn_hal.bench import (
     run_workload,
     timing,
 )
-from attn_hal.hal.policy import current
 
 SMALL = Workload("small", "kvcache", 40, batch=2, heads=4, kv_heads=2, dim=32)
 SHIPPED = [w for suite in ("standard", "extra") for kind in ("gpu", "cpu") for w in load_suite(suite, kind).values()]
@@ -92,18 +92,10 @@ def test_contenders_take_turns_on_rotating_inputs(clock):
     assert [copy for _, copy in order] == [0, 1, 2] * 8
 
 
-def test_batch_invariance_reaches_the_call(monkeypatch):
-    modes = []
-
-    def dispatch(request):
-        modes.append(current.get().batch_invariant)
-        return real(request)
-
-    from attn_hal.flash_attn import dispatch as real
-
-    monkeypatch.setattr("attn_hal.flash_attn.dispatch", dispatch)
-    run_workload(SMALL, [provider("torch", batch_invariant=True)], "cpu", repeats=1)
-    assert set(modes) == {True}
+def test_the_mode_asked_for_wins_over_the_one_in_force():
+    with attn_hal.use(batch_invariant=True):
+        row = run_workload(SMALL, [provider("torch", batch_invariant=False)], "cpu", repeats=1)
+    assert row.cells["torch"].status == "ok"
 
 
 def test_rates_follow_from_the_time_taken(monkeypatch):

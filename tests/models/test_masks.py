@@ -99,6 +99,11 @@ def test_other_masks_are_refused_by_name(mask, error, message):
         attend(LAYER, *states(1, 4, 4), mask)
 
 
-def test_a_model_that_computes_with_the_mask_is_stopped():
+@pytest.mark.parametrize("use", [lambda mask: torch.zeros(4) + mask, lambda mask: mask.size(), lambda mask: mask[0]])
+def test_a_model_that_computes_with_the_mask_is_stopped(use):
     with pytest.raises(attn_hal.UnsupportedError, match="computes with its attention_mask"):
-        torch.zeros(1, 1, 4, 4) + make_mask(1, 4, 4)
+        use(make_mask(1, 4, 4))
+
+
+def test_hooks_that_move_tensors_pass_a_mask_by():
+    assert not hasattr(make_mask(1, 4, 4), "to")
