@@ -88,6 +88,10 @@ class _Arguments:
                 self.fail(field, f"is of type {type(value).__name__}, expected a tensor", TypeError)
             if value.layout != torch.strided or value.is_nested:
                 self.fail(field, "is sparse or nested, expected a dense tensor", TypeError)
+            # Kernels read a tensor's memory as it is: a fake or wrapped one has none, and a lazy sign is not in it.
+            if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ or value.is_neg():
+                kind = "lazily negated" if value.is_neg() else f"a {type(value).__name__}"
+                self.fail(field, f"is {kind}, expected a tensor that holds its own values", TypeError)
             first = first or (public_name(self.op, field), value)
             if value.device != first[1].device:
                 self.fail(field, f"is on {value.device}, expected {first[1].device} like {first[0]}")
@@ -315,8 +319,15 @@ def _check_merge(request: MergeRequest) -> None:
     check.writable("s_merged")
 
 
+def _refuse_tracing() -> None:
+    """These tracers record only torch's own ops, so their graph would return uninitialised memory."""
+    if torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        raise UnsupportedError("torch.jit.trace and make_fx can't see attn_hal's kernels: use torch.compile or export")
+
+
 def validate(request: Request | MergeRequest) -> None:
     """Raise ValueError or TypeError, naming the argument, if the request is malformed."""
+    _refuse_tracing()
     if isinstance(request, MergeRequest):
         _check_merge(request)
         return

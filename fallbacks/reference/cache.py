@@ -1,5 +1,7 @@
 """Reads and writes chosen tokens of a cache, which is never copied or converted as a whole."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -36,7 +38,9 @@ def gather_numbered(tensor: Tensor, numbers: Tensor) -> Tensor:
 
 
 def scatter(cache: Tensor, slots: Slots, tokens: Tensor) -> None:
-    _raw(cache)[slots] = _raw(tokens)
+    # Outside the mode in which such a cache was made, torch would write it and then raise.
+    with torch.inference_mode() if cache.is_inference() else nullcontext():
+        _raw(cache)[slots] = _raw(tokens)
 
 
 def per_sequence(descale: Tensor | None, request: Request, sequences: Tensor) -> Tensor | None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import attn_hal
 from attn_hal.conformance import verify
@@ -20,6 +21,8 @@ MALFORMED = [
     ("cache_seqlens has dtype torch.int64", DECODE, lambda a: {"cache_seqlens": a["cache_seqlens"].long()}),
     ("q has shape .* when cu_seqlens_q is None", DECODE, lambda a: {"cu_seqlens_q": None}),
     ("q is None", DECODE, lambda a: {"q": None}),
+    ("q is a FakeTensor", DECODE, lambda a: {"q": FakeTensorMode().from_tensor(a["q"])}),
+    ("q is lazily negated", DECODE, lambda a: {"q": torch._neg_view(a["q"])}),
     ("qv is None", DECODE, lambda a: {"only_qv": True}),
     ("out has dtype", DECODE, lambda a: {"out": a["q"].float()}),
     ("out has strides", DECODE, lambda a: {"out": a["q"][:1].expand(3, -1, -1)}),
@@ -48,12 +51,13 @@ MALFORMED = [
 def test_malformed(message, spec, changes, provider):
     good = spec.build()
     bad = good.replace(**changes(good.arguments))
-    before = bad.clone()
+    watched = bad.replace(q=good.arguments["q"])  # A spoiled q may have no memory to compare.
+    before = watched.clone()
     with attn_hal.use(provider, "torch"):
         good.clone().run()  # What is remembered of a good call must not let a bad one through.
         with pytest.raises((ValueError, TypeError), match=message):
             bad.run()
-    require_unchanged(bad, before)
+    require_unchanged(watched, before)
 
 
 def stretched(tensor, axis, size):

@@ -66,6 +66,12 @@ def test_torch_modes_change_nothing(spec, fast_target):
     torch.testing.assert_close(results, plain, atol=0, rtol=0)
 
 
+def test_a_cache_made_in_inference_mode_is_appended_to_outside_it(fast_target):
+    with torch.inference_mode():
+        call = APPEND.build(fast_target.device)
+    verify(call)
+
+
 def test_a_bf16_q_past_the_range_of_fp16_on_an_fp8_cache(fast_target):
     call = replace(DECODE, cache_dtype=FP8).build(fast_target.device)
     verify(call.replace(q=call.arguments["q"] * 2.0**20, softmax_scale=2.0**-23))

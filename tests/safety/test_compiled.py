@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 import torch._dynamo
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn_hal
 from attn_hal import flash_mla
-from attn_hal.conformance import CASES, Call, Merge, verify
+from attn_hal.conformance import CASES, Call, Merge, compare, verify
 from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND
 
 SPECS = {case.name: case.spec for case in CASES} | {
@@ -102,6 +103,20 @@ def test_helpers_compile():
     inputs = torch.randn(5, 1, 576), torch.ones(3, dtype=torch.int32)
     whole = torch.compile(prepare, fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(whole(*inputs), prepare(*inputs), atol=0, rtol=0)
+
+
+def test_export_is_right_and_other_tracers_are_refused():
+    call = replace(DECODE, scale=0.123).build()  # No other test has this geometry.
+    q = call.arguments["q"]
+
+    class Layer(torch.nn.Module):
+        def forward(self, q):
+            return call.replace(q=q).run()
+
+    for trace in (make_fx(Layer()), lambda q: torch.jit.trace(Layer(), q)):
+        with pytest.raises(attn_hal.UnsupportedError, match="can't see"):
+            trace(q)
+    compare(call.replace(q=-q), torch.export.export(Layer(), (q,), strict=False).module()(-q))
 
 
 def test_eager_calls_use_no_custom_op():
