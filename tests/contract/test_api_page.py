@@ -1,0 +1,28 @@
+"""docs/api.md lists the whole public surface, and its example runs."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import attn_hal
+from attn_hal import flash_attn, flash_mla
+
+PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+DOCUMENTED_ELSEWHERE = {"install", "merge_across_ranks"}
+
+
+@pytest.mark.parametrize("module", [attn_hal, flash_attn, flash_mla], ids=lambda module: module.__name__)
+def test_every_name_and_argument_is_there(module):
+    names = set(module.__all__)
+    for name in set(module.__all__) - DOCUMENTED_ELSEWHERE:
+        if inspect.isfunction(function := getattr(module, name)):
+            parameters = inspect.signature(function).parameters.values()
+            names |= {parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD}
+    assert names - set(re.findall(r"\w+", PAGE)) == set()
+
+
+def test_the_example_runs():
+    [example] = re.findall(r"```python\n(import .*?)```", PAGE, re.DOTALL)
+    exec(example, {})
