@@ -19,6 +19,8 @@ _INVARIANT_SCRATCH = 192 << 20
 _MAX_SPLITS = 128
 # Up to this many query tokens, a sequence is decoding or verifying a draft.
 _SHORT_TOKENS = 8
+# A program takes this many keys in less time than it takes to share them out.
+_SHORT_KEYS = 256
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -114,20 +116,26 @@ class AttentionPlanner(Planner):
         row_tiles = _ceil_div(rows, kernel.tile.rows)
         lanes = row_tiles * self.signature.kv_heads
         schedule = NO_SCHEDULE._replace(
-            short_rows=short_rows, slot_rows=rows, row_tiles=row_tiles, end_sequence=sizes.sequences, min_share=1
+            short_rows=short_rows, slot_rows=rows, row_tiles=row_tiles, end_sequence=sizes.sequences, sequence_slots=1
         )
-        if self._stays_whole(sizes, kernel, lanes):
-            schedule = schedule._replace(max_splits=1)
-            return [Step(kernel.launch, sizes.sequences * lanes, sizes._replace(schedule=schedule))]
+        if pieces := self._even_pieces(sizes, kernel, lanes):
+            sizes = sizes._replace(schedule=schedule._replace(sequence_slots=pieces, slots=sizes.sequences * pieces))
+            rounds = _ceil_div(sizes.schedule.slots, max(kernel.capacity // lanes, 1))
+            programs = _ceil_div(sizes.schedule.slots, rounds) * lanes
+            if pieces == 1:
+                return [Step(kernel.launch, programs, sizes)]
+            return self._split_and_combine(sizes, kernel, programs)
         if not self.invariant:
             parts = _parts(sizes.sequences, lanes, kernel.capacity)
             overhead = _ceil_div(128, kernel.tile.keys) if 4 * sizes.sequences > parts else 0
             min_share = _ceil_div(64 if few else 128, kernel.tile.keys)
             schedule = schedule._replace(parts=parts, slots=2 * parts, min_share=min_share, overhead=overhead)
-            return self._split_and_combine(sizes._replace(schedule=schedule), kernel, lanes)
+            return self._split_and_combine(sizes._replace(schedule=schedule), kernel, parts * lanes)
         least_keys, max_splits = self._invariant_splits()
-        schedule = schedule._replace(min_share=_ceil_div(least_keys, kernel.tile.keys), max_splits=max_splits)
-        at_once = max(1, _INVARIANT_SCRATCH // (4 * max_splits * self._slot_floats(rows)))
+        min_share = _ceil_div(least_keys, kernel.tile.keys)
+        slots = min(max_splits, _ceil_div(sizes.k_capacity, min_share * kernel.tile.keys) or 1)
+        schedule = schedule._replace(min_share=min_share, max_splits=max_splits, sequence_slots=slots)
+        at_once = max(1, _INVARIANT_SCRATCH // (4 * slots * self._slot_floats(rows)))
         steps = []
         for first in range(0, sizes.sequences, at_once):
             count = min(at_once, sizes.sequences - first)
@@ -135,33 +143,38 @@ class AttentionPlanner(Planner):
                 first_sequence=first,
                 end_sequence=first + count,
                 parts=_parts(count, lanes, kernel.capacity),
-                slots=count * max_splits,
+                slots=count * slots,
             )
-            steps += self._split_and_combine(sizes._replace(schedule=batch), kernel, lanes)
+            steps += self._split_and_combine(sizes._replace(schedule=batch), kernel, batch.parts * lanes)
         return steps
 
-    def _stays_whole(self, sizes: Sizes, kernel: _Kernel, lanes: int) -> bool:
-        """Whether no sequence is long enough to repay a plan and a second launch."""
+    def _even_pieces(self, sizes: Sizes, kernel: _Kernel, lanes: int) -> int:
+        """Into how many pieces to cut every sequence alike, or 0 where sharing by the real lengths repays its cost."""
         if self.invariant:
-            sizes = sizes._replace(k_capacity=UNBOUNDED)  # The cache's size may change with the batch.
-        most_keys = self._most_keys(sizes)
-        fills_device = sizes.sequences * lanes >= 0.75 * kernel.capacity and not self.invariant
+            # The cache's size may change with the batch.
+            return int(self._most_keys(sizes._replace(k_capacity=UNBOUNDED)) <= _SHORT_KEYS)
+        most_keys, whole = self._most_keys(sizes), sizes.sequences * lanes
         uniform = sizes.window_left < UNBOUNDED or self.signature.op in SPARSE_OPS
-        return most_keys <= 256 or (fills_device and uniform and most_keys <= 2048)
+        if most_keys <= _SHORT_KEYS or (uniform and whole >= 0.75 * kernel.capacity and most_keys <= 2048):
+            return 1
+        pieces = min(kernel.capacity // whole, _ceil_div(most_keys, kernel.tile.keys), _MAX_SPLITS)
+        alone = sizes.sequences == 1 and pieces >= min(_parts(1, lanes, kernel.capacity), 8)
+        return pieces if alone or most_keys <= pieces * _SHORT_KEYS else 0
 
     def _invariant_splits(self) -> tuple[int, int]:
         """The fewest keys in a split and the most splits, from the signature alone."""
         floats = self.signature.heads * padded(self.signature.dim_v)
-        return min(max(floats // 8, 128), 4096), min(max((1 << 20) // floats // 4, 4), _MAX_SPLITS)
+        return min(max(floats // 8, 128), 4096), min(max((1 << 19) // floats, 4), _MAX_SPLITS)
 
     def _slot_floats(self, rows: int) -> int:
         return self.signature.kv_heads * rows * (padded(self.signature.dim_v) + 2)
 
-    def _split_and_combine(self, sizes: Sizes, kernel: _Kernel, lanes: int) -> list[Step]:
+    def _split_and_combine(self, sizes: Sizes, kernel: _Kernel, programs: int) -> list[Step]:
         schedule, signature = sizes.schedule, self.signature
         sequences = schedule.end_sequence - schedule.first_sequence
         deep_blocks = sequences * schedule.slot_rows * signature.kv_heads * _ceil_div(padded(signature.dim_v), 32)
-        deep = not self.invariant and schedule.parts > 8 * sequences and deep_blocks <= 8 * self.target.cores
+        splits = max(schedule.parts // sequences, schedule.sequence_slots)
+        deep = not self.invariant and splits > 8 and deep_blocks <= 8 * self.target.cores
         combine = self._kernel(Variant.COMBINE_DEEP if deep else Variant.COMBINE_WIDE)
         column_blocks = padded(signature.dim_v) // combine.tile.columns
         blocks = _ceil_div(schedule.slot_rows, combine.tile.rows) * signature.kv_heads * column_blocks
@@ -169,7 +182,7 @@ class AttentionPlanner(Planner):
         sizes = sizes._replace(schedule=schedule._replace(combiners=combiners))
         floats = schedule.slots * self._slot_floats(schedule.slot_rows) + 2 * sequences
         return [
-            Step(kernel.launch, schedule.parts * lanes, sizes, floats),
+            Step(kernel.launch, programs, sizes, floats),
             Step(combine.launch, sequences * combiners, sizes, floats),
         ]
 

@@ -88,10 +88,11 @@ class Schedule(NamedTuple):
     short_rows: Value  # sequences of at most this many rows go to the split kernel, the others to the tiled kernel
     slot_rows: Value  # rows that a scratch slot holds; a sequence with more is not split
     row_tiles: Value  # programs that share a KV head's rows
-    parts: Value  # equal shares of the keys; 0 gives each sequence to one part, whole
+    parts: Value  # equal shares of the keys; 0 cuts every sequence into `sequence_slots` even pieces instead
     min_share: Value  # key blocks; in batch-invariant mode, the least in a split
     overhead: Value  # what starting a sequence costs, in key blocks
     max_splits: Value  # batch-invariant mode only
+    sequence_slots: Value  # where each sequence has slots of its own
     first_sequence: Value  # the range of the batch that this launch takes
     end_sequence: Value
     slots: Value

@@ -11,18 +11,17 @@ from attn_hal.fallbacks.triton.kernels.results import (
     out_rows,
     partial_stats,
     partial_sums,
-    split_record,
 )
-from attn_hal.fallbacks.triton.kernels.schedule import split_slot
+from attn_hal.fallbacks.triton.kernels.schedule import splits_of
 from attn_hal.fallbacks.triton.kernels.sequence import load_scales, load_sequence
 
 
 @triton.jit
-def _combine_block(P: Value, S: Value, C: tl.constexpr, index: Value, seq: Value, block: Value, splits: Value) -> None:
+def _combine_block(P: Value, S: Value, C: tl.constexpr, seq: Value, block: Value, splits: Value) -> None:
     """A block is `tile.rows` rows by `tile.columns` columns of one KV head. It takes `tile.keys` splits at a time."""
     ROWS: tl.constexpr = C.tile.rows
     COLUMNS: tl.constexpr = C.tile.columns
-    first_ordinal, count = splits
+    first_slot, second_slot, count = splits
     column_block, block = block % (C.dim_v_padded // COLUMNS), block // (C.dim_v_padded // COLUMNS)
     kv_head, rows = block % C.kv_heads, block // C.kv_heads * ROWS + tl.arange(0, ROWS)
     columns, wanted = column_block * COLUMNS + tl.arange(0, COLUMNS), rows < seq.q_len * C.group
@@ -31,7 +30,7 @@ def _combine_block(P: Value, S: Value, C: tl.constexpr, index: Value, seq: Value
     peak = total - INF
     for first in range(0, count, C.tile.keys):
         split = first + tl.arange(0, C.tile.keys)[:, None]
-        slots, exists = split_slot(S, C, index, first_ordinal, split), (split < count) & wanted[None, :]
+        slots, exists = tl.where(split == 0, first_slot, second_slot + split - 1), (split < count) & wanted[None, :]
         stats = partial_stats(P, S, C, slots, kv_head, rows[None, :])
         sums = partial_sums(P, S, C, slots, kv_head, rows[None, :])[:, :, None] + columns[None, None, :]
         sums = tl.load(sums, mask=exists[:, :, None], other=0.0)
@@ -56,11 +55,9 @@ def combine_splits(P: Value, S: Value, C: tl.constexpr) -> None:
     blocks = (rows + C.tile.rows - 1) // C.tile.rows * (C.kv_heads * C.dim_v_padded // C.tile.columns)
     wait_for_previous_kernel(C)
     if (block < blocks) & (rows <= plan.slot_rows):
-        record = split_record(P, S, C, index)
-        first_ordinal = tl.load(record)
-        count = tl.load(record + 1) - first_ordinal + 1
-        while (count > 1) & (block < blocks):
-            _combine_block(P, S, C, index, seq, block, (first_ordinal, count))
+        splits = splits_of(P, S, C, index)
+        while (splits[2] > 1) & (block < blocks):
+            _combine_block(P, S, C, seq, block, splits)
             block += plan.combiners
 
 

@@ -2,6 +2,7 @@
 
 The split kernel lays the key blocks of all its sequences end to end and cuts that line into equal parts, so a skewed
 batch is as balanced as an even one. A sequence that a cut crosses leaves partial results for the combine kernel.
+Where balance cannot repay the time to measure the line, every sequence is cut into the same number of pieces instead.
 The tiled kernel gives one tile of rows, with all its keys, to each program.
 """
 
@@ -17,7 +18,7 @@ from attn_hal.fallbacks.triton.kernels.sequence import block_origin, clamp, load
 
 
 class Cursor(NamedTuple):
-    """A program's place on the line of work. Among tiles, only `position` and `end` count."""
+    """A program's place on the line of work. Among tiles or even pieces, `position` is the number of the next."""
 
     index: Value  # of the sequence
     start: Value  # of that sequence on the line
@@ -72,7 +73,7 @@ def _costs(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
 def _start_of_part(P: Value, S: Value, C: tl.constexpr, lanes: Value) -> Value:
     plan = S.schedule
     part, _, _ = _split_program(S, C)
-    index, start, position, end = plan.first_sequence + part, part * 0, part * 0, part * 0 + 1
+    index, start, position, end = part // plan.sequence_slots, part * 0, part, plan.slots
     if plan.parts > 0:
         first_costs = _costs(P, S, C, plan.first_sequence + lanes)
         total = _total(first_costs)
@@ -97,14 +98,11 @@ def _start_of_part(P: Value, S: Value, C: tl.constexpr, lanes: Value) -> Value:
 
 
 @triton.jit
-def _next_segment(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
+def _cut_line(P: Value, S: Value, C: tl.constexpr, cursor: Value, cost: Value, splittable: Value) -> Value:
+    """This part's stretch [first, last) of the sequence at the cursor, whether it has one, and its slot."""
     plan = S.schedule
     part, kv_head, own_row = _split_program(S, C)
-    seq = load_sequence(P, S, C, cursor.index)
-    origin, _, _, cost = _extent(S, C, seq)
-    rows = seq.q_len * C.group
     first, room = cursor.position - cursor.start, cursor.end - cursor.start
-    splittable = (plan.parts > 0) & (rows <= plan.slot_rows)
     if C.batch_invariant:
         # The cuts depend on this sequence alone. A split belongs to the part in which it starts.
         grain = tl.maximum(tl.where(splittable, (cost + plan.max_splits - 1) // plan.max_splits, cost), plan.min_share)
@@ -112,42 +110,67 @@ def _next_segment(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
         first = ordinal * grain
         last = tl.minimum(first + grain, cost)
         active = (first < cost) & (first < room)
-        slot = (cursor.index - plan.first_sequence) * plan.max_splits + ordinal
+        slot = (cursor.index - plan.first_sequence) * plan.sequence_slots + ordinal
     else:
         last = tl.where(splittable, tl.minimum(room, cost), cost)
         active = (cost > 0) & (splittable | (first == 0))
         ordinal = part
         slot = tl.where(first == 0, plan.parts + part, part)
-    is_first, is_last = first == 0, last == cost
     # The combine kernel finds a sequence's splits by these ordinals, which rise by one from each to the next.
-    record, recording = split_record(P, S, C, cursor.index), active & (plan.parts > 0) & (kv_head + own_row == 0)
-    tl.store(record, ordinal, mask=recording & is_first)
-    tl.store(record + 1, ordinal, mask=recording & is_last)
+    record, recording = split_record(P, S, C, cursor.index), active & (kv_head + own_row == 0)
+    tl.store(record, ordinal, mask=recording & (first == 0))
+    tl.store(record + 1, ordinal, mask=recording & (last == cost))
+    return first, last, active, tl.where((first == 0) & (last == cost), -1, slot)
 
-    first_row, whole = own_row + cursor.rows_done, is_first & is_last
+
+@triton.jit
+def _next_segment(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
+    plan = S.schedule
+    _, kv_head, own_row = _split_program(S, C)
+    seq = load_sequence(P, S, C, cursor.index)
+    origin, _low, _high, cost = _extent(S, C, seq)
+    rows = seq.q_len * C.group
+    splittable = rows <= plan.slot_rows
+    if plan.parts > 0:
+        first, last, active, slot = _cut_line(P, S, C, cursor, cost, splittable)
+        finished, position = last == cost, cursor.start + last
+        index, start = cursor.index + finished, tl.where(finished, position, cursor.start)
+    else:
+        pieces = tl.where(splittable, plan.sequence_slots, 1)
+        ordinal, grain = cursor.position - cursor.index * plan.sequence_slots, (cost + pieces - 1) // pieces
+        first, last = ordinal * grain, tl.minimum(ordinal * grain + grain, cost)
+        active, slot = (cost > 0) & (ordinal < pieces), tl.where(pieces > 1, cursor.position, -1)
+        position = cursor.position + tl.num_programs(0) // (plan.row_tiles * C.kv_heads)
+        index, start = position // plan.sequence_slots, cursor.start
+
+    first_row = own_row + cursor.rows_done
     low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
     high = tl.minimum(high, origin + tl.maximum(last - plan.overhead, 0) * C.tile.keys)
-    origin = tl.where(whole, block_origin(C, low), origin + tl.maximum(first - plan.overhead, 0) * C.tile.keys)
-    exists, slot = active & (first_row < rows), tl.where(whole, -1, slot)
+    origin = tl.where(slot < 0, block_origin(C, low), origin + tl.maximum(first - plan.overhead, 0) * C.tile.keys)
+    exists = active & (first_row < rows)
     work = Work(exists, seq, kv_head, first_row, origin, low, high, shared_low, tl.minimum(shared_high, high), slot)
 
     # A sequence with more rows than expected takes several passes.
     rows_done = cursor.rows_done + plan.row_tiles * C.tile.rows
     again = active & (own_row + rows_done < rows)
-    position, finished = tl.where(again, cursor.position, cursor.start + last), is_last & ~again
-    index, start = cursor.index + finished, tl.where(finished, position, cursor.start)
-    end = tl.where((plan.parts > 0) | again, cursor.end, 0)
-    return work, Cursor(index, start, position, end, tl.where(again, rows_done, 0))
+    index, start = tl.where(again, cursor.index, index), tl.where(again, cursor.start, start)
+    position, rows_done = tl.where(again, cursor.position, position), tl.where(again, rows_done, 0)
+    return work, Cursor(index, start, position, cursor.end, rows_done)
 
 
 @triton.jit
-def split_slot(S: Value, C: tl.constexpr, index: Value, first_ordinal: Value, split: Value) -> Value:
-    """The slot in which `_next_segment` put a sequence's n-th split."""
-    if C.batch_invariant:
-        slot = (index - S.schedule.first_sequence) * S.schedule.max_splits + split
-    else:
-        slot = tl.where(split == 0, S.schedule.parts, split) + first_ordinal
-    return slot
+def splits_of(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
+    """The slot of a sequence's first split, that of its second, after which they run on, and how many there are."""
+    plan = S.schedule
+    first, count = (index - plan.first_sequence) * plan.sequence_slots, plan.sequence_slots
+    second = first + 1
+    if plan.parts > 0:
+        record = split_record(P, S, C, index)
+        first_ordinal = tl.load(record)
+        count = tl.load(record + 1) - first_ordinal + 1
+        if not C.batch_invariant:
+            first, second = plan.parts + first_ordinal, first_ordinal + 1
+    return first, second, count
 
 
 @triton.jit
