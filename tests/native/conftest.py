@@ -1,8 +1,6 @@
-"""Runs a test on each instruction set that this CPU has, and on AMX's kernels through a model where it has none."""
+"""Runs a test on each instruction set that this CPU has."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,18 +11,8 @@ from attn_hal.hal.policy import Policy, in_force
 from tests.conftest import missing
 
 ROOT = Path(__file__).parents[2]
-TILE_MODEL = f"-DATTN_HAL_TILE_MODEL='\"{Path(__file__).with_name('tile_model.h')}\"'"
-# ci/sanitize names its own build here.
+# ci/sanitize names its own build here, in which any CPU with AVX-512 runs AMX's kernels on a model.
 LIBRARY = Path(os.environ.get("ATTN_HAL_TEST_LIBRARY") or library.PATH)
-
-
-def build(folder, flags):
-    """The library as setup.py builds it, with more compiler flags."""
-    command = [sys.executable, "setup.py", "build_ext", "--build-lib", folder, "--build-temp", folder]
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | {"CPPFLAGS": flags}, capture_output=True, text=True)
-    built = list(folder.rglob(library.PATH.name))
-    assert built, result.stderr
-    return built[0]
 
 
 @pytest.fixture(scope="session")
@@ -34,13 +22,6 @@ def built(pytestconfig):
     if isinstance(loaded, str):
         missing(pytestconfig, "native", loaded)
     return loaded
-
-
-@pytest.fixture(scope="session")
-def amx(built, tmp_path_factory):
-    if built.isa == "avx512" and "avx512_bf16" in Path("/proc/cpuinfo").read_text():
-        return library.load(build(tmp_path_factory.mktemp("tile-model"), TILE_MODEL), "amx")
-    return built
 
 
 @pytest.fixture
@@ -56,7 +37,7 @@ def serve(monkeypatch):
 
 @pytest.fixture(params=["amx", "avx512", "avx2", "generic"])
 def isa(request, built, serve):
-    loaded = request.getfixturevalue("amx") if request.param == "amx" else library.load(LIBRARY, request.param)
+    loaded = library.load(LIBRARY, request.param)
     if loaded.isa != request.param:
         pytest.skip(f"this CPU goes no higher than {loaded.isa}")
     with serve(loaded):

@@ -37,7 +37,10 @@ Cpu read_cpu() {
   Cpu cpu{};
   cpu.avx2 = has(saved, 1, 2) && has(extended.ebx, /*AVX2*/ 5);
   cpu.avx512 = cpu.avx2 && has(saved, 5, 6, 7) && has(extended.ebx, /*F*/ 16, /*DQ*/ 17, /*BW*/ 30, /*VL*/ 31);
-  cpu.avx512_bf16 = cpu.avx512 && has(extended.ecx, /*VBMI*/ 1) && extended.eax >= 1 && has(further.eax, /*BF16*/ 5);
+  cpu.avx512_bf16 = cpu.avx512 && extended.eax >= 1 && has(further.eax, /*BF16*/ 5);
+#ifdef ATTN_HAL_INSTRUCTION_MODEL
+  cpu.avx512_bf16 = cpu.avx512;
+#endif
   cpu.amx = cpu.avx512_bf16 && has(saved, 17, 18) && has(extended.edx, /*AMX-BF16*/ 22, /*AMX-TILE*/ 24);
   return cpu;
 }
@@ -49,7 +52,7 @@ const Cpu& cpu() {
 
 // Linux kills a process that touches a tile without having asked first.
 bool amx_granted() {
-#if defined(ATTN_HAL_X86_BF16) && defined(ATTN_HAL_TILE_MODEL)
+#if defined(ATTN_HAL_X86_BF16) && defined(ATTN_HAL_INSTRUCTION_MODEL)
   return cpu().avx512_bf16;
 #elif defined(ATTN_HAL_X86_BF16) && defined(__linux__)
   constexpr long kRequestPermission = 0x1023, kTileData = 18;

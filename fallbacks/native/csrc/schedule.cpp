@@ -6,7 +6,7 @@
 #include <cmath>
 
 namespace attn_hal {
-extern "C" { __attribute__((visibility("default"))) int64_t attn_hal_tune[32] = {64, 256, 512, 8, 2, 128, 256, 1, 100, 0, 8, 0}; }  // TUNE
+extern "C" { __attribute__((visibility("default"))) int64_t attn_hal_tune[32] = {0, 256, 512, 8, 2, 128, 256, 1, 100, 0, 16, 0, 8, 128}; }  // TUNE
 namespace {
 
 // Up to this many rows per KV head, a task's time goes on reading the cache and not on arithmetic.
@@ -84,16 +84,19 @@ class Scheduler {
     return size;
   }
 
+  int64_t head_bytes() const { return row_bytes(call_.kv_format, call_.dim) + row_bytes(call_.kv_format, call_.dim_v); }
+
   int64_t tile_keys(bool narrow) const {
-    if (narrow) return attn_hal_tune[0];
+    if (narrow && attn_hal_tune[0]) return attn_hal_tune[0];  // TUNE
+    // Fewer keys leave room for more of their heads.
+    if (narrow) return 64 * call_.kv_heads * head_bytes() > (attn_hal_tune[13] << 10) && call_.kv_heads > 1 ? 32 : 64;
     return std::clamp<int64_t>(kTileBytes / (2 * width_) / 64 * 64, 128, attn_hal_tune[1]);
   }
 
   // Where a token's heads lie side by side, a narrow task takes many of them and so reads memory in long runs.
   int64_t adjacent_heads(int64_t rows, int64_t tile) const {
-    const int64_t k_bytes = row_bytes(call_.kv_format, call_.dim), v_bytes = row_bytes(call_.kv_format, call_.dim_v);
-    if (std::max(call_.k_strides.head, call_.v_strides.head) > k_bytes + v_bytes) return 1;
-    const int64_t fitting = std::min(kTileBytes / (tile * (k_bytes + v_bytes)), row_limit() / stored_rows(rows));
+    if (std::max(call_.k_strides.head, call_.v_strides.head) > head_bytes()) return 1;
+    const int64_t fitting = std::min((attn_hal_tune[13] << 10) / (tile * head_bytes()), row_limit() / stored_rows(rows));
     return ceil_div(call_.kv_heads, ceil_div(call_.kv_heads, std::max<int64_t>(fitting, 1)));
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 constexpr int kLanes = 8, kRegisters = 16;
+#define ATTN_HAL_HAS_BYTE_LOOKUP
 
 #include "vector_types.h"
 
@@ -22,6 +23,8 @@ ATTN_HAL_INLINE void store_halves(void* to, Floats values) {
 }
 
 ATTN_HAL_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+ATTN_HAL_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 
 ATTN_HAL_INLINE bool any_above(Floats values, float limit) { return _mm256_movemask_ps((__m256)(values > limit)); }
 
@@ -48,4 +51,20 @@ ATTN_HAL_INLINE Quad lane_sums(Floats a, Floats b, Floats c, Floats d) {
   const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
   const __m256 halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
   return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
+ATTN_HAL_INLINE Bytes lacks_bits(Bytes bytes, uint8_t bits) { return (Bytes)((bytes & bits) == 0); }
+
+// The table has 16 entries, repeated across the vector. An index counts modulo 16, and must be below 128.
+ATTN_HAL_INLINE Bytes look_up_where(Bytes where, Bytes table, Bytes index, Bytes otherwise) {
+  const __m256i entries = _mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+  return (Bytes)_mm256_blendv_epi8((__m256i)otherwise, entries, (__m256i)where);
+}
+
+// `interleave` works within 128 bits. After this, its result is in the order that the bytes first had.
+ATTN_HAL_INLINE Bytes in_interleaving_order(Bytes bytes) { return (Bytes)_mm256_permute4x64_epi64((__m256i)bytes, 0xd8); }
+
+ATTN_HAL_INLINE void interleave(Bytes low, Bytes high, Floats* pair) {
+  pair[0] = (Floats)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high);
+  pair[1] = (Floats)_mm256_unpackhi_epi8((__m256i)low, (__m256i)high);
 }

@@ -2,8 +2,14 @@
 #pragma once
 
 constexpr int kLanes = 16, kRegisters = 32;
+#define ATTN_HAL_HAS_MASKED_LOADS
+#define ATTN_HAL_HAS_BYTE_LOOKUP
 
 #include "vector_types.h"
+
+ATTN_HAL_INLINE Floats load_first_bytes(const void* from, int64_t count) {
+  return (Floats)_mm512_maskz_loadu_epi8((uint64_t{1} << count) - 1, from);
+}
 
 ATTN_HAL_INLINE Words load_shorts(const void* from) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from)); }
 
@@ -18,6 +24,8 @@ ATTN_HAL_INLINE void store_halves(void* to, Floats values) {
 }
 
 ATTN_HAL_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+
+ATTN_HAL_INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 
 ATTN_HAL_INLINE bool any_above(Floats values, float limit) {
   return _mm512_cmp_ps_mask(values, splat(limit), _CMP_GT_OQ);
@@ -55,4 +63,22 @@ ATTN_HAL_INLINE Quad lane_sums(Floats a, Floats b, Floats c, Floats d) {
   const __m512 quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
   const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
   return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
+// lanes_avx2.h says what these four do.
+ATTN_HAL_INLINE __mmask64 lacks_bits(Bytes bytes, char bits) {
+  return _mm512_testn_epi8_mask((__m512i)bytes, _mm512_set1_epi8(bits));
+}
+
+ATTN_HAL_INLINE Bytes look_up_where(__mmask64 where, Bytes table, Bytes index, Bytes otherwise) {
+  return (Bytes)_mm512_mask_shuffle_epi8((__m512i)otherwise, where, (__m512i)table, (__m512i)index);
+}
+
+ATTN_HAL_INLINE Bytes in_interleaving_order(Bytes bytes) {
+  return (Bytes)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), (__m512i)bytes);
+}
+
+ATTN_HAL_INLINE void interleave(Bytes low, Bytes high, Floats* pair) {
+  pair[0] = (Floats)_mm512_unpacklo_epi8((__m512i)low, (__m512i)high);
+  pair[1] = (Floats)_mm512_unpackhi_epi8((__m512i)low, (__m512i)high);
 }

@@ -11,12 +11,12 @@ constexpr int kRegisters = 16;
 #include "vector_types.h"
 
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
-typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+typedef uint8_t FourBytes __attribute__((vector_size(kLanes)));
 
 ATTN_HAL_INLINE Words load_shorts(const void* from) { return __builtin_convertvector(load<Shorts>(from), Words); }
 
 ATTN_HAL_INLINE Words load_bytes(const void* from) {
-  return __builtin_convertvector(__builtin_convertvector(load<Bytes>(from), Shorts), Words);
+  return __builtin_convertvector(__builtin_convertvector(load<FourBytes>(from), Shorts), Words);
 }
 
 ATTN_HAL_INLINE void store_shorts(void* to, Words words) { store(to, __builtin_convertvector(words, Shorts)); }
@@ -37,6 +37,8 @@ ATTN_HAL_INLINE void store_halves(void* to, Floats values) {
 
 // `b` where either is NaN.
 ATTN_HAL_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+ATTN_HAL_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 
 ATTN_HAL_INLINE bool any_above(Floats values, float limit) {
   const Ints above = values > limit;

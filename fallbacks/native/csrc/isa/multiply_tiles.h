@@ -3,19 +3,6 @@
 
 #include "../kernel/product.h"
 
-struct alignas(64) TileConfig {
-  uint8_t palette = 1, start_row = 0, reserved[14] = {};
-  uint16_t row_bytes[16] = {};
-  uint8_t rows[16] = {};
-};
-
-// Tests name a header here that models the instructions in software.
-#ifdef ATTN_HAL_TILE_MODEL
-#include ATTN_HAL_TILE_MODEL
-#else
-#include "tile_instructions.h"
-#endif
-
 // Owns the thread's tiles for one task.
 struct Multiplier {
   explicit Multiplier(int64_t rows) {

@@ -10,37 +10,46 @@ ATTN_HAL_INLINE Floats broadcast_word(const float* word) { return splat(*word); 
 
 ATTN_HAL_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
-// A vector of operands, from a format that converts as it loads.
-ATTN_HAL_INLINE Floats load_operands(Format format, const char* from) { return load_floats(format, from); }
-
-// Writes whole vectors, padded with 0.
-template <Format Stored>
-void convert_rows_of(const char* const* tokens, int64_t offset, int64_t rows, int64_t dim, float* to, int64_t stride) {
-  for (int64_t row = 0; row < rows; ++row, to += stride) {
-    const char* from = tokens[row] + offset;
-    int64_t i = 0;
-    for (; i + kLanes <= dim; i += kLanes) store(to + i, load_floats(Stored, from + i * element_bytes(Stored)));
-    if (i < dim) store(to + i, load_floats(Stored, from + i * element_bytes(Stored), dim - i));
-  }
+// Widens a vector of `kStep` bfloat16 values. It is cheapest to part the even ones from the odd.
+ATTN_HAL_INLINE void split_words(Floats words, Floats* operands) {
+  operands[0] = (Floats)((Words)words << 16);
+  operands[1] = (Floats)((Words)words & 0xffff0000);
 }
 
-ATTN_HAL_INLINE Floats scale_operands(Floats operands, float factor) { return operands * factor; }
+// `kStep` values, as `kStepVectors` vectors of operands.
+ATTN_HAL_INLINE void load_step(Format format, const char* from, Floats* operands) {
+  if (format == Format::bf16) return split_words(load(from), operands);
+  operands[0] = load_floats(format, from);
+  operands[1] = load_floats(format, from + kLanes * element_bytes(format));
+}
+
+// Puts a step of operands in the order that `load_step` gives for this format.
+ATTN_HAL_INLINE void reorder_depth(Format format, float* operands) {
+  if (format != Format::bf16) return;
+  float given[kStep];
+  std::memcpy(given, operands, sizeof given);
+  for (int i = 0; i < kLanes; ++i) operands[i] = given[2 * i], operands[kLanes + i] = given[2 * i + 1];
+}
 
 // One word of depth for `kStep` value columns.
 ATTN_HAL_INLINE void load_value_word(Format format, const char* const* tokens, int64_t offset, Floats* pair) {
-  pair[0] = load_floats(format, tokens[0] + offset);
-  pair[1] = load_floats(format, tokens[0] + offset + kLanes * element_bytes(format));
+  load_step(format, tokens[0] + offset, pair);
 }
 
-// Undoes any reordering of columns by `load_value_word`.
-ATTN_HAL_INLINE void restore_columns(float* /*sums*/) {}
+// Undoes the reordering of columns by `load_value_word`.
+ATTN_HAL_INLINE void restore_columns(Format format, float* sums) {
+  if (format != Format::bf16) return;
+  float given[kStep];
+  std::memcpy(given, sums, sizeof given);
+  for (int i = 0; i < kLanes; ++i) sums[2 * i] = given[i], sums[2 * i + 1] = given[kLanes + i];
+}
 
 ATTN_HAL_INLINE Floats weight_of(Floats exponent) {
   const PowerOfTwo power = power_of_two(exponent);
   return power.whole * power.excess + power.whole;
 }
 
-ATTN_HAL_INLINE void store_weights(float* to, Floats first, Floats second) {
+ATTN_HAL_INLINE void store_operands(float* to, Floats first, Floats second) {
   store(to, first);
   store(to + kLanes, second);
 }

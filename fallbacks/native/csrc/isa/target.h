@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "../call.h"
 #include "../engine.h"
@@ -33,5 +34,6 @@
 #endif
 
 #define ATTN_HAL_INLINE inline __attribute__((always_inline))
+#define ATTN_HAL_INLINE_LAMBDA __attribute__((always_inline))
 #define ATTN_HAL_UNROLL ATTN_HAL_PRAGMA(GCC unroll 16)
 #define ATTN_HAL_ENGINE {workspace_bytes, attend, combine, merge_states}

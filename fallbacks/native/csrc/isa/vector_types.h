@@ -4,6 +4,8 @@
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t BytePairs __attribute__((vector_size(4 * kLanes)));
 typedef float Quad __attribute__((vector_size(16)));
 
 template <class Value = Floats>
@@ -35,3 +37,12 @@ ATTN_HAL_INLINE Floats decode(Words codes, const SmallFloat& type) {
   }
   return (Floats)((Words)value | (codes & sign_bit) << (32 - type.bits));
 }
+
+#ifndef ATTN_HAL_HAS_MASKED_LOADS
+// Reads only `count` bytes. The rest are 0.
+ATTN_HAL_INLINE Floats load_first_bytes(const void* from, int64_t count) {
+  Floats padded{};
+  std::memcpy(&padded, from, count);
+  return padded;
+}
+#endif

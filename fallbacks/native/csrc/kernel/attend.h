@@ -25,7 +25,7 @@ class Attention {
     TileReader reader(call_, task_);
     Tile tiles[2];
     reader.read(tiles[0]);
-    reader.announce(tiles[0], lookahead_);
+    reader.announce(tiles[0], lookahead_, 0);
     lookahead_.finish();
     PHASE(0)
     load_queries();
@@ -33,8 +33,7 @@ class Attention {
     for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
       const Tile& tile = tiles[turn];
       reader.read(tiles[turn ^ 1]);
-      reader.announce(tiles[turn ^ 1], lookahead_);
-      lookahead_.start(rows_.heads * tile.count * (space_.depth + space_.columns) * (rows_.count + 64) / 128 + 1);
+      reader.announce(tiles[turn ^ 1], lookahead_, rows_.heads * tile.count * (space_.depth + space_.columns) * (rows_.count + 64) / 128 + 1);
       PHASE(2)
       for (int64_t head = 0; head < rows_.heads; ++head) {
         products_.take(tile, head);
@@ -67,14 +66,15 @@ class Attention {
         const int64_t slot = slot_of(head, row), q_head = (rows_.first_head + head - token) * group + rows_.first + row;
         float* const operands = space_.queries + slot * space_.query_stride;
         if (call_.dim > 0) {
-          convert(call_.q_format, call_.q + call_.q_strides.offset(sequence.batch, query, q_head), call_.dim, operands);
+          const char* const q = call_.q + call_.q_strides.offset(sequence.batch, query, q_head);
+          stage_query(call_.q_format, q, call_.dim, staged_format(call_.kv_format), operands);
         }
         if (call_.dim_qv > 0) {
           const char* const qv = call_.qv + call_.qv_strides.offset(sequence.batch, query, q_head);
-          convert(call_.q_format, qv, call_.dim_qv, operands + space_.q_words);
+          stage_query(call_.q_format, qv, call_.dim_qv, staged_format(call_.kv_format), operands + space_.q_words);
         }
         space_.totals[slot] = Floats{};
-        space_.states[slot] = {-kInfinity, -kInfinity};
+        space_.references[slot] = -kInfinity;
       }
     }
     std::memset(space_.sums, 0, slot_of(rows_.heads, 0) * space_.sum_stride * sizeof(float));
@@ -98,11 +98,7 @@ class Attention {
       float* const scores = space_.scores + row * score_stride;
       softmax.rewrite(scores, space_.qv_scores + (softmax.two_parts() ? row * score_stride : 0), count);
       softmax.mask(scores, count, {visible[row].begin - origin, std::min(visible[row].end - origin, seen_end - begin)});
-      softmax.follow_peak(scores, count, space_.states[slot + row], space_.totals[slot + row],
-                          sums + row * space_.sum_stride, space_.columns);
-    }
-    for (int64_t row = 0; row < rows; ++row) {
-      softmax.weigh(space_.scores + row * score_stride, count, space_.states[slot + row], space_.totals[slot + row],
+      softmax.weigh(scores, count, {space_.references + slot + row, space_.totals + slot + row, sums + row * space_.sum_stride, space_.columns},
                     space_.weights + row * space_.weight_stride);
       lookahead_.spend(10 * count / kLanes);
     }
@@ -119,8 +115,8 @@ class Attention {
       for (int64_t row = 0; row < rows_.count; ++row) {
         const int64_t slot = slot_of(head, row);
         float* const sums = space_.sums + slot * space_.sum_stride;
-        for (int64_t column = 0; column < space_.columns; column += kStep) restore_columns(sums + column);
-        const RowSummary summary{space_.states[slot].reference * unit, lane_sum(space_.totals[slot])};
+        for (int64_t i = 0; i < space_.columns; i += kStep) restore_columns(staged_format(call_.kv_format), sums + i);
+        const RowSummary summary{space_.references[slot] * unit, lane_sum(space_.totals[slot])};
         if (task_.split_group < 0) {
           write_row(call_, rows_, head, row, summary, sums);
         } else {

@@ -31,17 +31,17 @@ ATTN_HAL_INLINE void dot_rows(const Product product, int64_t row, const RowList 
   float* const result = product.result + row * product.result_stride;
   for (int64_t key = 0; key < product.columns; key += Keys) {
     Floats sums[Rows * Keys] = {};
-    for (int64_t word = 0; word < product.depth; word += kLanes) {
-      Floats across[Keys];
+    for (int64_t word = 0; word < product.depth; word += kStepVectors * kLanes) {
+      const int64_t offset = keys.offset + word * kPerWord * element_bytes(Stored);
+      Floats across[Keys][kStepVectors];
       ATTN_HAL_UNROLL
-      for (int k = 0; k < Keys; ++k) {
-        across[k] = load_operands(Stored, keys.tokens[key + k] + keys.offset + word * kPerWord * element_bytes(Stored));
-      }
+      for (int k = 0; k < Keys; ++k) load_step(Stored, keys.tokens[key + k] + offset, across[k]);
       ATTN_HAL_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Floats down = load(left + r * product.left_stride + word);
+      for (int i = 0; i < kStepVectors * Rows; ++i) {
+        const int v = i / Rows, r = i % Rows;
+        const Floats down = load(left + r * product.left_stride + word + v * kLanes);
         ATTN_HAL_UNROLL
-        for (int k = 0; k < Keys; ++k) sums[r * Keys + k] = multiply_add(down, across[k], sums[r * Keys + k]);
+        for (int k = 0; k < Keys; ++k) sums[r * Keys + k] = multiply_add(down, across[k][v], sums[r * Keys + k]);
       }
     }
     ATTN_HAL_UNROLL
@@ -74,7 +74,7 @@ class InPlaceProducts {
   InPlaceProducts(const Call& call, const Task&, const Workspace& workspace, Lookahead& lookahead)
       : space_(workspace), lookahead_(lookahead), reader_(call, workspace, lookahead) {}
 
-  void take(const Tile& tile, int64_t head) { reader_.read(tile, head, 0, round_up(tile.count, kStep)); }
+  void take(const Tile& tile, int64_t head) { reader_.select(tile, head, 0, round_up(tile.count, kStep)); }
 
   void score(const float* queries, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
     const auto against = [&](RowList keys, int64_t first_word, int64_t words, float* scores) {
@@ -83,8 +83,8 @@ class InPlaceProducts {
       with_format(keys, [&](auto format) { dot_products<decltype(format)::value>(product, keys, lookahead_); });
     };
     const bool both = space_.q_words > 0 && space_.qv_words > 0;
-    if (space_.q_words > 0) against(reader_.keys, 0, space_.q_words, space_.scores);
-    if (space_.qv_words > 0) against(reader_.values, space_.q_words, space_.qv_words, both ? space_.qv_scores : space_.scores);
+    if (space_.q_words > 0) against(reader_.keys(), 0, space_.q_words, space_.scores);
+    if (space_.qv_words > 0) against(reader_.values(), space_.q_words, space_.qv_words, both ? space_.qv_scores : space_.scores);
     for (int64_t row = 0; both && !two_parts && row < rows; ++row) {
       for (int64_t at = row * space_.score_stride, end = at + count; at < end; at += kLanes) {
         store(space_.scores + at, load(space_.scores + at) + load(space_.qv_scores + at));
@@ -93,7 +93,7 @@ class InPlaceProducts {
   }
 
   void add_values(const Product& product, int64_t begin) {
-    const RowList& values = reader_.values;
+    const RowList values = reader_.values();
     with_format(values, [&](auto format) {
       multiply_on_vectors(product, ValueRows<decltype(format)::value>{values.tokens + begin, values.offset}, lookahead_);
     });

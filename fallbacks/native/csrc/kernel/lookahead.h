@@ -6,75 +6,58 @@
 
 class Lookahead {
  public:
-  void clear() {
-    runs_ = next_run_ = 0;
-    bytes_ = 0;
-    at_ = end_ = 0;
-  }
+  // The bytes from `begin` up to `end` after each token's address.
+  struct Part {
+    const char* const* tokens;
+    int64_t begin, end;
+  };
 
-  void add(const char* from, int64_t bytes) {
-    const uintptr_t begin = reinterpret_cast<uintptr_t>(from), end = begin + bytes;
-    if (runs_ > 0 && run_[runs_ - 1].end == begin) {
-      run_[runs_ - 1].end = end;
-      bytes_ += bytes;
-    } else {
-      run_[runs_++] = {begin & -kCacheLine, end};
-      bytes_ += round_up(bytes + begin % kCacheLine, kBurstBytes);
-    }
-  }
-
-  // Until a tile has been timed, the cycles are taken to be `expected_cycles`.
-  void start(int64_t expected_cycles) {
-    rate_ = bytes_ * kUnit * attn_hal_tune[8] / 100 / (cycles_ > 0 ? cycles_ : expected_cycles) + 1;
-    if (attn_hal_tune[7] == 0) runs_ = 0;
-    cycles_ = credit_ = 0;
+  // `tokens` is a multiple of `kStep`. Until a tile has been timed, the cycles are taken to be `expected_cycles`.
+  void start(Part first, Part second, int64_t tokens, int64_t expected_cycles) {
+    part_ = first, later_ = second;
+    tokens_ = tokens, stream_tokens_ = tokens / attn_hal_tune[12];
+    token_ = 0, offset_ = first.begin;
+    const int64_t bursts =
+        tokens * (ceil_div(first.end - first.begin, kBurstBytes) + ceil_div(second.end - second.begin, kBurstBytes));
+    interval_ = (spent_ > 0 ? spent_ : expected_cycles) * kUnit * 100 / attn_hal_tune[8] / (bursts + 1);
+    spent_ = 0;
+    due_ = bursts > 0 && attn_hal_tune[7] ? 0 : kNever;
   }
 
   ATTN_HAL_INLINE void spend(int64_t cycles) {
-    cycles_ += cycles;
-    credit_ += cycles * rate_;
-    if (credit_ >= kBurstBytes * kUnit) {
-      fetch(credit_ / (kBurstBytes * kUnit));
-      credit_ %= kBurstBytes * kUnit;
-    }
+    spent_ += cycles;
+    while (due_ < spent_ * kUnit) fetch();
   }
 
-  void finish() { if (attn_hal_tune[7]) fetch(INT64_MAX); }
+  void finish() {
+    while (due_ != kNever) fetch();
+  }
 
  private:
-  static constexpr uint64_t kBurstBytes = 2 * kCacheLine, kUnit = 1024;
+  static constexpr int64_t kBurstBytes = 4 * kCacheLine, kUnit = 16, kNever = INT64_MAX;
 
-  ATTN_HAL_INLINE void fetch(int64_t bursts) {
-    uintptr_t at = at_;
-    for (; bursts > 0; --bursts, at += kBurstBytes) {
-      if (at >= end_) {
-        if (next_run_ == runs_) break;
-        at = run_[next_run_].begin;
-        end_ = run_[next_run_++].end;
-      }
-      if (attn_hal_tune[7] >= 4) {  // TUNE
-        const int m = attn_hal_tune[7];
-        if (m == 4 || m == 6) { (void)*(volatile char*)at; (void)*(volatile char*)(at + 64); }
-        if (m == 5) (void)*(volatile char*)at;
-        if (m == 6 && (at & 4095) < 512) { __builtin_prefetch((char*)at + 4096, 0, 3); __builtin_prefetch((char*)at + 4160, 0, 3); }
-        if (m == 7) { __builtin_prefetch((char*)at, 0, 0); __builtin_prefetch((char*)at + 64, 0, 0); }
-        if (m == 8) { __builtin_prefetch((char*)at, 0, 1); __builtin_prefetch((char*)at + 64, 0, 1); }
-        continue;
-      }
-      if (attn_hal_tune[7] == 2) {__builtin_prefetch(reinterpret_cast<const char*>(at), 0, 3); __builtin_prefetch(reinterpret_cast<const char*>(at + kCacheLine), 0, 3); continue;}  // TUNE
-      __builtin_prefetch(reinterpret_cast<const char*>(at), 0, /*into L2*/ 2);
-      if (attn_hal_tune[7] == 3) continue;  // TUNE
-      __builtin_prefetch(reinterpret_cast<const char*>(at + kCacheLine), 0, 2);
+  // Several distant tokens take turns, since the hardware then runs ahead in each of their pages.
+  ATTN_HAL_INLINE void fetch() {
+    const uintptr_t token = reinterpret_cast<uintptr_t>(part_.tokens[token_]);
+    ATTN_HAL_UNROLL
+    for (int64_t line = 0; line < kBurstBytes; line += kCacheLine) {
+      const auto* const at = reinterpret_cast<const char*>(token + offset_ + line);
+      if (attn_hal_tune[7] == 2) { if (line == 0 || offset_ + line < part_.end) __builtin_prefetch(at, 0, 3); continue; }  // TUNE
+      if (line == 0 || offset_ + line < part_.end) __builtin_prefetch(at, 0, /*into L2*/ 2);
     }
-    at_ = at;
+    due_ += interval_;
+    if ((token_ += stream_tokens_) < tokens_) return;
+    token_ -= tokens_;
+    if ((offset_ += kBurstBytes) < part_.end) return;
+    if (++token_ == stream_tokens_) {
+      part_ = std::exchange(later_, Part{});
+      token_ = 0;
+      if (part_.end == part_.begin) due_ = kNever;
+    }
+    offset_ = part_.begin;
   }
 
-  struct Run {
-    uintptr_t begin, end;
-  };
-
-  uintptr_t at_ = 0, end_ = 0;
-  uint64_t cycles_ = 0, credit_ = 0, rate_ = 0, bytes_ = 0;
-  int runs_ = 0, next_run_ = 0;
-  Run run_[2 * kMaxTileKeys];
+  int64_t spent_ = 0, due_ = kNever, interval_ = 0;
+  Part part_{}, later_{};
+  int64_t tokens_ = 0, stream_tokens_ = 0, token_ = 0, offset_ = 0;
 };

@@ -18,13 +18,9 @@ ATTN_HAL_INLINE Floats load_floats(Format format, const char* from) {
 
 // Reads no more than `count` values. Lanes past them are 0.
 ATTN_HAL_INLINE Floats load_floats(Format format, const char* from, int64_t count) {
-  char padded[sizeof(Floats)];
-  if (count < kLanes) {
-    store(padded, Floats{});
-    std::memcpy(padded, from, count * element_bytes(format));
-    from = padded;
-  }
-  return load_floats(format, from);
+  if (count >= kLanes) return load_floats(format, from);
+  const Floats padded = load_first_bytes(from, count * element_bytes(format));
+  return load_floats(format, reinterpret_cast<const char*>(&padded));
 }
 
 inline float load_float(Format format, const char* from) {
@@ -66,22 +62,21 @@ ATTN_HAL_INLINE float lane_sum(Floats values) {
   return lanes[0];
 }
 
-// 2^x = whole * (1 + excess), to float32's precision, for x up to 127. It is exactly 0 from -127 down.
+// 2^x = whole * (1 + excess), to float32's precision, for x up to 64, where it stops. It is 0 from -127 down.
 struct PowerOfTwo {
   Floats whole, excess;
 };
 
 ATTN_HAL_INLINE PowerOfTwo power_of_two(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves the biased exponent in the lowest bits.
-  x = maximum(splat(-127), x);
+  x = maximum(splat(-127), minimum(splat(64), x));
   const Floats rounded = x + kRounder, f = x - (rounded - kRounder);
   const Floats high = ((f * 0.000154035122f + 0.00133907353f) * f + 0.00961823761f) * f + 0.0555035733f;
   return {(Floats)((Words)rounded << 23), ((high * f + 0.240226492f) * f + 0.693147182f) * f};
 }
 
 ATTN_HAL_INLINE Floats tanh_of(Floats x) {
-  const Floats exponent = x * static_cast<float>(2 * kLog2E);
-  const PowerOfTwo power = power_of_two(exponent > 64 ? splat(64) : exponent);
+  const PowerOfTwo power = power_of_two(x * static_cast<float>(2 * kLog2E));
   const Floats expm1 = power.whole * power.excess + (power.whole - 1);
   return expm1 / (expm1 + 2);
 }

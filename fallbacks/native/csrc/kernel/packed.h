@@ -6,14 +6,23 @@
 
 template <Format Stored>
 void transpose_into_panel(const RowList rows, int64_t words, float* panel, Lookahead& lookahead) {
-  for (int64_t word = 0; word < words; word += kLanes, panel += kLanes * kLanes) {
+  // bfloat16 is transposed in pairs, before it is widened.
+  constexpr int kVectors = Stored == Format::bf16 ? kStepVectors : 1;
+  for (int64_t word = 0; word < words; word += kVectors * kLanes, panel += kVectors * kLanes * kLanes) {
     const int64_t offset = rows.offset + word * kPerWord * element_bytes(Stored);
     Floats block[kLanes];
     ATTN_HAL_UNROLL
-    for (int i = 0; i < kLanes; ++i) block[i] = load_operands(Stored, rows.tokens[i] + offset);
+    for (int i = 0; i < kLanes; ++i) {
+      block[i] = load_floats(Stored == Format::bf16 ? Format::f32 : Stored, rows.tokens[i] + offset);
+    }
     transpose(block);
     ATTN_HAL_UNROLL
-    for (int i = 0; i < kLanes; ++i) store(panel + i * kLanes, block[i]);
+    for (int i = 0; i < kLanes; ++i) {
+      Floats operands[2] = {block[i]};
+      if constexpr (Stored == Format::bf16) split_words(block[i], operands);
+      ATTN_HAL_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(panel + (v * kLanes + i) * kLanes, operands[v]);
+    }
     lookahead.spend(6 * kLanes);
   }
 }
@@ -39,12 +48,13 @@ class PackedProducts {
 
   void take(const Tile& tile, int64_t head) {
     for (int64_t key = 0; key < round_up(tile.count, kStep); key += kLanes) {
-      reader_.read(tile, head, key, kLanes);
+      reader_.select(tile, head, key, kLanes);
       float* const key_panel = space_.key_panels + key / kLanes * space_.key_panel_stride;
-      if (space_.q_words > 0) pack_keys(reader_.keys, space_.q_words, key_panel);
-      if (space_.qv_words > 0) pack_keys(reader_.values, space_.qv_words, key_panel + space_.q_words * kLanes);
-      with_format(reader_.values, [&](auto format) {
-        spread_over_panels<decltype(format)::value>(reader_.values, space_.columns,
+      if (space_.q_words > 0) pack_keys(reader_.keys(), space_.q_words, key_panel);
+      const RowList values = reader_.values();
+      if (space_.qv_words > 0) pack_keys(values, space_.qv_words, key_panel + space_.q_words * kLanes);
+      with_format(values, [&](auto format) {
+        spread_over_panels<decltype(format)::value>(values, space_.columns,
                                                     space_.value_panels + key / kPerWord * kLanes,
                                                     space_.value_panel_stride, lookahead_);
       });

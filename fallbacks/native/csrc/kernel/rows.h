@@ -5,7 +5,7 @@
 #include "tiles.h"
 #include "workspace.h"
 
-// In a format that `load_operands` takes, and in whole vectors.
+// In a format that `load_step` takes, and in whole steps.
 struct RowList {
   Format format;
   const char* const* tokens;
@@ -27,80 +27,53 @@ ATTN_HAL_INLINE void with_format(const RowList& rows, const Use& use) {
   use(FormatTag<kOperandFormat>{});
 }
 
-template <class... Arguments>
-void convert_rows(Format format, Arguments... arguments) {
-  if constexpr (kOperandFormat == Format::f32) {
-    if (format == Format::f32) return convert_rows_of<Format::f32>(arguments...);
-    if (format == Format::f16) return convert_rows_of<Format::f16>(arguments...);
-  }
-  switch (format) {
-    case Format::e4m3fn: return convert_rows_of<Format::e4m3fn>(arguments...);
-    case Format::e4m3fnuz: return convert_rows_of<Format::e4m3fnuz>(arguments...);
-    case Format::e5m2: return convert_rows_of<Format::e5m2>(arguments...);
-    case Format::e5m2fnuz: return convert_rows_of<Format::e5m2fnuz>(arguments...);
-    default: return convert_rows_of<Format::bf16>(arguments...);
-  }
-}
-
-inline void convert(Format format, const char* from, int64_t dim, float* to) {
-  convert_rows(format, &from, 0, 1, dim, to, 0);
-}
-
-inline void convert_packed_token(const char* token, float* to) {
-  convert(Format::e4m3fn, token, kPackedLatent, to);
-  for (int64_t group = 0; group < kPackedLatent / kPackedScaleGroup; ++group) {
-    const float scale = load<float>(token + kPackedLatent + group * sizeof(float));
-    for (const float* end = to + kPackedScaleGroup / kPerWord; to < end; to += kLanes) {
-      store(to, scale_operands(load(to), scale));
-    }
-  }
-  convert(Format::bf16, token + kPackedRopeOffset, kPackedRope, to);
-}
-
-// Rows are read where they lie, unless they are FP8 or whole loads would overrun them. Those are converted first.
+// Rows are read where they lie, unless they are FP8 or whole loads would overrun them. Those are staged first. Keys and
+// values share one stage, so that it stays in L1: ask for the keys once, and be done with them before the values.
 class RowReader {
  public:
   RowReader(const Call& call, const Workspace& workspace, Lookahead& lookahead)
-      : call_(call), space_(workspace), lookahead_(lookahead) {
+      : call_(call),
+        space_(workspace),
+        lookahead_(lookahead),
+        stages_keys_(call.dim > 0 && needs_staging(call.dim)),
+        stages_values_(needs_staging(call.dim_v)) {
     for (int64_t i = 0; i < kNarrowTileKeys; ++i) {
-      staged_keys_[i] = reinterpret_cast<const char*>(space_.staged_keys + i * space_.staged_stride);
-      staged_values_[i] = reinterpret_cast<const char*>(space_.staged_values + i * space_.staged_stride);
+      staged_[i] = reinterpret_cast<const char*>(space_.staged + i * space_.staged_stride);
     }
   }
 
   // `head` counts from the task's first. `count` is at most `kNarrowTileKeys`.
-  ATTN_HAL_INLINE void read(const Tile& tile, int64_t head, int64_t first, int64_t count) {
-    keys = {call_.kv_format, tile.k + first, head * call_.k_strides.head};
-    values = {call_.kv_format, tile.v + first, head * call_.v_strides.head};
-    const bool fp8 = element_bytes(call_.kv_format) == 1;
-    if (call_.dim > 0 && (fp8 || call_.dim % (kLanes * kPerWord) != 0)) {
-      keys = stage(keys, count, call_.dim, space_.staged_keys, staged_keys_);
-      if (call_.flash_mla) {  // Its V is the start of K.
-        values = keys;
-        return;
-      }
-    }
-    if (fp8 || call_.dim_v % kStep != 0) values = stage(values, count, call_.dim_v, space_.staged_values, staged_values_);
+  ATTN_HAL_INLINE void select(const Tile& tile, int64_t head, int64_t first, int64_t count) {
+    keys_ = {call_.kv_format, tile.k + first, head * call_.k_strides.head};
+    values_ = {call_.kv_format, tile.v + first, head * call_.v_strides.head};
+    count_ = count;
   }
 
-  RowList keys{}, values{};
+  ATTN_HAL_INLINE RowList keys() {
+    if (!stages_keys_) return keys_;
+    const RowList keys = stage(keys_, call_.dim);
+    if (call_.flash_mla) values_ = keys;  // Its V is the start of K.
+    return keys;
+  }
+
+  ATTN_HAL_INLINE RowList values() {
+    if (stages_values_ && values_.tokens != staged_) values_ = stage(values_, call_.dim_v);
+    return values_;
+  }
 
  private:
-  RowList stage(const RowList rows, int64_t count, int64_t dim, float* to, const char* const* staged) const {
-    const int64_t stride = space_.staged_stride;
-    for (int64_t first = 0; first < count; first += 4, to += 4 * stride) {
-      if (rows.format == Format::packed656) {
-        for (int i = 0; i < 4; ++i) convert_packed_token(rows.tokens[first + i], to + i * stride);
-      } else {
-        convert_rows(rows.format, rows.tokens + first, rows.offset, 4, dim, to, stride);
-      }
-      lookahead_.spend(dim / 2);
-    }
-    return {kOperandFormat, staged, 0};
+  bool needs_staging(int64_t dim) const { return element_bytes(call_.kv_format) == 1 || dim % kStep != 0; }
+
+  RowList stage(const RowList& rows, int64_t dim) const {
+    stage_rows(rows.format, {rows.tokens, rows.offset, count_, dim, space_.staged, space_.staged_stride}, lookahead_);
+    return {staged_format(rows.format), staged_, 0};
   }
 
   const Call& call_;
   const Workspace& space_;
   Lookahead& lookahead_;
-  const char *staged_keys_[kNarrowTileKeys], *staged_values_[kNarrowTileKeys];
+  const bool stages_keys_, stages_values_;
+  RowList keys_{}, values_{};
+  int64_t count_ = 0;
+  const char* staged_[kNarrowTileKeys];
 };

@@ -8,6 +8,14 @@ inline float descale_at(const char* descales, const Strides& strides, int64_t ba
   return descales ? load<float>(descales + strides.offset(batch, 0, kv_head)) : 1;
 }
 
+// What the online softmax keeps for one row.
+struct RunningRow {
+  float* reference;
+  Floats* total;
+  float* sums;
+  int64_t columns;
+};
+
 // How the raw scores of one KV head become logits. Usually that is one positive factor, which the exponential absorbs.
 class Softmax {
  public:
@@ -23,8 +31,7 @@ class Softmax {
     qv_factor_ = qv_factor / cap;
     unit_ = rewrites_ ? 1 : factor;
     to_exponent_ = unit_ * kLog2E;
-    // `max_logits` is read off the reference, which must then be the very highest score.
-    slack_ = call.max_logits ? 0 : kSlackInBits / to_exponent_;
+    exact_peak_ = call.max_logits;
   }
 
   // Whether q·k and qv·v have different factors, and so must be computed apart.
@@ -55,43 +62,55 @@ class Softmax {
     for (int32_t at = end / kLanes * kLanes; at < count; at += kLanes) hide(at);
   }
 
-  // Moves the reference if these scores would outgrow it, and scales down what the row has summed so far.
-  ATTN_HAL_INLINE void follow_peak(const float* scores, int64_t count, RowState& state, Floats& total, float* sums,
-                                   int64_t columns) const {
+  // A row's weights are relative to its `reference`, the highest score when it was last moved. Most tiles need not
+  // move it, so they are weighed at once, and again in the rare case that the weights came out too large.
+  ATTN_HAL_INLINE void weigh(const float* scores, int64_t count, const RunningRow& row, float* weights) const {
+    const bool optimistic = !exact_peak_ && *row.reference > -kInfinity;
+    Floats sum{};
+    if (optimistic) sum = store_weights(scores, count, *row.reference, weights);
+    if (!optimistic || any_above(sum, kLargestSum)) {
+      follow_peak(scores, count, row);
+      sum = store_weights(scores, count, *row.reference > -kInfinity ? *row.reference : 0, weights);
+    }
+    *row.total += sum;
+  }
+
+ private:
+  static constexpr float kLargestSum = 256;  // Of one lane's weights in one tile.
+
+  // Raises the reference to the highest of these scores, and scales down what the row has summed so far.
+  ATTN_HAL_INLINE void follow_peak(const float* scores, int64_t count, const RunningRow& row) const {
     Floats first = splat(-kInfinity), second = first;
     for (int64_t i = 0; i < count; i += kStep) {
       first = maximum(load(scores + i), first);
       second = maximum(load(scores + i + kLanes), second);
     }
     const Floats peaks = maximum(first, second);
-    if (!any_above(peaks, state.limit)) return;
+    if (!any_above(peaks, *row.reference)) return;
     const float peak = lane_max(peaks);
-    if (state.reference > -kInfinity) {
-      const Floats shrink = weight_of(splat((state.reference - peak) * to_exponent_));
-      total *= shrink;
-      for (int64_t i = 0; i < columns; i += kLanes) store(sums + i, load(sums + i) * shrink);
+    if (*row.reference > -kInfinity) {
+      const Floats shrink = weight_of(splat((*row.reference - peak) * to_exponent_));
+      *row.total *= shrink;
+      for (int64_t i = 0; i < row.columns; i += kLanes) store(row.sums + i, load(row.sums + i) * shrink);
     }
-    state = {peak, peak + slack_};
+    *row.reference = peak;
   }
 
-  ATTN_HAL_INLINE void weigh(const float* scores, int64_t count, const RowState& state, Floats& total,
-                             float* weights) const {
-    const Floats reference = splat(state.reference > -kInfinity ? state.reference : 0), factor = splat(to_exponent_);
+  // Returns their sum, lane by lane.
+  ATTN_HAL_INLINE Floats store_weights(const float* scores, int64_t count, float reference, float* weights) const {
+    const float factor = to_exponent_;
     Floats sum{};
     for (int64_t i = 0; i < count; i += kStep, weights += kStep / kPerWord) {
       const Floats first = weight_of((load(scores + i) - reference) * factor);
       const Floats second = weight_of((load(scores + i + kLanes) - reference) * factor);
-      store_weights(weights, first, second);
+      store_operands(weights, first, second);
       sum += first + second;
     }
-    total += sum;
+    return sum;
   }
 
- private:
-  // Weights may reach 2^this before a row is rescaled, which makes rescaling rare.
-  static constexpr float kSlackInBits = 6;
-
   bool two_parts_, rewrites_;
-  float softcap_, factor_, qv_factor_, to_exponent_, slack_;
+  bool exact_peak_;  // `max_logits` is read off the reference.
+  float softcap_, factor_, qv_factor_, to_exponent_;
   double unit_;
 };

@@ -25,23 +25,25 @@ class TileReader {
     }
   }
 
-  void announce(const Tile& tile, Lookahead& lookahead) const {
-    lookahead.clear();
+  void announce(const Tile& tile, Lookahead& lookahead, int64_t expected_cycles) const {
     if (tile.count == 0) return;
-    const int64_t further_heads = task_.rows.heads - 1;
-    const int64_t k_bytes = further_heads * call_.k_strides.head + row_bytes(call_.kv_format, call_.dim);
-    const int64_t v_bytes = further_heads * call_.v_strides.head + row_bytes(call_.kv_format, call_.dim_v);
+    const auto part_of = [&](const char* const* tokens, const Strides& strides, int64_t dim) {
+      const int64_t bytes = (task_.rows.heads - 1) * strides.head + row_bytes(call_.kv_format, dim);
+      // Unless all rows lie alike within a cache line, assume the worst.
+      const bool alike = (strides.batch | strides.token) % kCacheLine == 0;
+      const int64_t lead = reinterpret_cast<uintptr_t>(tokens[0]) % kCacheLine;
+      return Lookahead::Part{tokens, 0, bytes + (alike ? lead : kCacheLine - 1)};
+    };
+    Lookahead::Part first = part_of(tile.v, call_.v_strides, call_.dim_v), second{};
+    if (call_.dim > 0) second = std::exchange(first, part_of(tile.k, call_.k_strides, call_.dim));
     // MLA's K and V overlap or adjoin, and are then fetched as one.
     const int64_t gap = reinterpret_cast<intptr_t>(tile.v[0]) - reinterpret_cast<intptr_t>(tile.k[0]);
-    const bool joined = call_.dim > 0 && -v_bytes <= gap && gap <= k_bytes &&
-                        call_.k_strides.token == call_.v_strides.token && call_.k_strides.batch == call_.v_strides.batch;
-    if (joined) {
-      const int64_t bytes = std::max(k_bytes, gap + v_bytes) - std::min<int64_t>(gap, 0);
-      for (int64_t i = 0; i < tile.count; ++i) lookahead.add(gap < 0 ? tile.v[i] : tile.k[i], bytes);
-      return;
+    if (call_.dim > 0 && -second.end <= gap && gap <= first.end && call_.k_strides.token == call_.v_strides.token &&
+        call_.k_strides.batch == call_.v_strides.batch) {
+      first = {tile.k, std::min<int64_t>(gap, 0), std::max(first.end, gap + second.end)};
+      second = {};
     }
-    for (int64_t i = 0; call_.dim > 0 && i < tile.count; ++i) lookahead.add(tile.k[i], k_bytes);
-    for (int64_t i = 0; i < tile.count; ++i) lookahead.add(tile.v[i], v_bytes);
+    lookahead.start(first, second, round_up(tile.count, kStep), expected_cycles);
   }
 
  private:

@@ -2,18 +2,15 @@
 #pragma once
 
 #include "numbers.h"
+#include "staging.h"
 
 // An odd number of cache lines, so that the rows of a matrix fall in different cache sets.
 constexpr int64_t padded_stride(int64_t words) { return (ceil_div(words, 16) | 1) * 16; }
 
-// Words that hold `count` operands in whole vectors.
-constexpr int64_t words_for(int64_t count) { return round_up(count, kLanes * kPerWord) / kPerWord; }
+constexpr int kStepVectors = 2 / kPerWord;
 
-// The online softmax of one row. Its weights are relative to `reference`, which is near the highest score so far.
-struct RowState {
-  float reference;
-  float limit;  // A score above this moves the reference.
-};
+// Words that hold `count` operands in whole steps.
+constexpr int64_t words_for(int64_t count) { return round_up(count, kStep) / kPerWord; }
 
 struct Workspace {
   int64_t q_words, qv_words, depth;  // A score's depth: q's part, then qv's.
@@ -22,11 +19,11 @@ struct Workspace {
 
   float *queries, *sums;  // For each row: its operands, and its weighted sum of values.
   Floats* totals;         // For each row: its weights, summed lane by lane.
-  RowState* states;
+  float* references;      // For each row: the score whose weight is 1.
   Span* visible;
   float *key_panels, *value_panels;       // One tile of one head.
   float *scores, *qv_scores, *weights;    // One block of rows against that tile.
-  float *staged_keys, *staged_values;     // Rows that had to be converted.
+  float* staged;                          // Rows that had to be converted.
   int64_t bytes = 0;
 
   // With null `memory` it only counts the bytes.
@@ -41,19 +38,18 @@ struct Workspace {
     weight_stride = padded_stride(tile_keys / kPerWord);
     key_panel_stride = padded_stride(depth * kLanes);
     value_panel_stride = padded_stride(tile_keys / kPerWord * kLanes);
-    staged_stride = padded_stride(std::max(q_words, columns / kPerWord));
+    staged_stride = padded_stride(row_bytes(staged_format(call.kv_format), std::max(q_words * kPerWord, columns)) / 4);
 
     take(key_panels, tile_keys / kLanes * key_panel_stride);
     take(value_panels, columns / kLanes * value_panel_stride);
     take(scores, kBlockRows * score_stride);
     take(weights, kBlockRows * weight_stride);
     take(qv_scores, call.dim_qv ? kBlockRows * score_stride : 0);
-    take(staged_keys, kNarrowTileKeys * staged_stride);
-    take(staged_values, kNarrowTileKeys * staged_stride);
+    take(staged, kNarrowTileKeys * staged_stride);
     take(queries, rows * query_stride);
     take(sums, rows * sum_stride);
     take(totals, rows);
-    take(states, rows);
+    take(references, rows);
     take(visible, rows);
   }
 

@@ -1,5 +1,11 @@
-// The AMX instructions. GCC's intrinsics for them don't declare the memory that they touch.
+// The instructions of AVX-512 BF16 and AMX. GCC's intrinsics for AMX don't declare the memory that they touch.
 #pragma once
+
+ATTN_HAL_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+
+ATTN_HAL_INLINE Floats round_to_bf16(Floats first, Floats second) { return (Floats)_mm512_cvtne2ps_pbh(second, first); }
 
 inline void tile_configure(const TileConfig& config) { __asm__ volatile("ldtilecfg %0" : : "m"(config)); }
 

@@ -1,6 +1,18 @@
-// A software model of the AMX instructions, so that the tile kernels can be tested on any CPU with AVX-512 BF16, and
-// under the sanitizers, which can't see into the real ones. It traps wherever the hardware would fault.
+// A software model of the instructions of AVX-512 BF16 and AMX, so that their kernels can be tested on any CPU with
+// AVX-512, and under the sanitizers, which can't see into the real tiles. It traps wherever the hardware would fault.
 #pragma once
+
+ATTN_HAL_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  sum += (Floats)((Words)a & 0xffff0000) * (Floats)((Words)b & 0xffff0000);
+  return sum + (Floats)((Words)a << 16) * (Floats)((Words)b << 16);
+}
+
+ATTN_HAL_INLINE Floats round_to_bf16(Floats first, Floats second) {
+  char pairs[sizeof(Floats)];
+  store_floats(Format::bf16, pairs, first, kLanes);
+  store_floats(Format::bf16, pairs + 2 * kLanes, second, kLanes);
+  return load(pairs);
+}
 
 struct TileFile {
   bool configured = false;
@@ -55,7 +67,7 @@ void tile_multiply_add() {
   auto& words = tile_file().words;
   for (int row = 0; row < tile_rows(Sum); ++row) {
     Floats sums = load(words[Sum][row]);
-    for (int k = 0; k < 16; ++k) sums = multiply_add(broadcast_word(&words[Left][row][k]), load(words[Right][k]), sums);
+    for (int k = 0; k < 16; ++k) sums = multiply_add((Floats)(Words{} + load<uint32_t>(&words[Left][row][k])), load(words[Right][k]), sums);
     store(words[Sum][row], sums);
   }
 }

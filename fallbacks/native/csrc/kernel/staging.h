@@ -1,0 +1,156 @@
+// Copies rows that vector loads can't take where they lie: FP8 becomes bfloat16, which holds it exactly, and a row is
+// padded with zeros to whole steps.
+#pragma once
+
+#include "lookahead.h"
+#include "numbers.h"
+
+constexpr int64_t kVectorBytes = sizeof(Floats);
+
+#ifdef ATTN_HAL_HAS_BYTE_LOOKUP
+// A normal code's bfloat16 is its own bits, shifted and rebiased. The 8 lowest and 8 highest magnitudes take in every
+// subnormal, infinity and NaN, and are looked up.
+template <Format Stored>
+class Fp8Widener {
+ public:
+  Fp8Widener() {
+    for (int i = 0; i < kVectorBytes; ++i) {
+      const uint32_t magnitude = i % 16 < 8 ? i % 16 : 0x70 + i % 16;
+      const uint32_t bits = ((Words)decode(Words{} + magnitude, kType))[0];
+      edge_low_[i] = bits >> 16;
+      edge_high_[i] = bits >> 24;
+    }
+  }
+
+  ATTN_HAL_INLINE void widen(Floats packed, Floats* pair) const {
+    constexpr int kRebias = 127 - kType.bias, kUp = 7 - kType.mantissa_bits, kDown = 8 - kUp;
+    const Bytes codes = in_interleaving_order((Bytes)packed), magnitude = codes & 0x7f;
+    const BytePairs carried = (BytePairs)(magnitude + uint8_t{kRebias % 2 << kType.mantissa_bits});
+    Bytes low = (Bytes)(carried << kUp) & uint8_t{0xff >> kUp << kUp};
+    Bytes high = ((Bytes)(carried >> kDown) & uint8_t{0xff >> kDown}) + uint8_t{kRebias / 2};
+    const auto edge = lacks_bits(codes + 8, 0x70);
+    low = look_up_where(edge, edge_low_, magnitude, low);
+    high = look_up_where(edge, edge_high_, magnitude, high) | (codes & 0x80);
+    if constexpr (kType.negative_zero_is_nan) {
+      low |= (Bytes)(codes == 0x80);
+      high |= (Bytes)(codes == 0x80);
+    }
+    interleave(low, high, pair);
+  }
+
+ private:
+  static constexpr SmallFloat kType = small_float(Stored);
+
+  Bytes edge_low_{}, edge_high_{};
+};
+#else
+template <Format Stored>
+struct Fp8Widener {
+  ATTN_HAL_INLINE void widen(Floats packed, Floats* pair) const {
+    ATTN_HAL_UNROLL
+    for (int i = 0; i < kVectorBytes; i += kLanes) {
+      const Floats values = load_floats(Stored, reinterpret_cast<const char*>(&packed) + i);
+      store_shorts(reinterpret_cast<uint16_t*>(pair) + i, (Words)values >> 16);
+    }
+  }
+};
+#endif
+
+// Strides count words.
+struct RowCopy {
+  const char* const* tokens;
+  int64_t offset, rows, dim;
+  float* to;
+  int64_t stride;
+};
+
+template <Format Stored>
+ATTN_HAL_INLINE Fp8Widener<Stored> fp8_widener() {
+  static const Fp8Widener<Stored> widener;
+  return widener;
+}
+
+template <class StageRow>
+ATTN_HAL_INLINE void for_each_row(const RowCopy& given, Lookahead& lookahead, const StageRow& stage_row) {
+  const RowCopy copy = given;  // The stores below could alias the original.
+  for (int64_t row = 0; row < copy.rows; ++row) {
+    stage_row(copy.tokens[row] + copy.offset, copy.dim, copy.to + row * copy.stride);
+    if (row % 4 == 3) lookahead.spend(copy.dim * 8 / kLanes);
+  }
+}
+
+template <Format Stored>
+void widen_rows(const RowCopy& copy, Lookahead& lookahead) {
+  const auto widener = fp8_widener<Stored>();
+  for_each_row(copy, lookahead, [&](const char* from, int64_t left, float* to) ATTN_HAL_INLINE_LAMBDA {
+    Floats pair[2];
+    for (; left >= kVectorBytes; left -= kVectorBytes, from += kVectorBytes, to += 2 * kLanes) {
+      widener.widen(load(from), pair);
+      store(to, pair[0]);
+      store(to + kLanes, pair[1]);
+    }
+    if (left == 0) return;
+    widener.widen(load_first_bytes(from, left), pair);
+    store(to, pair[0]);
+    if (left > kStep) store(to + kLanes, pair[1]);
+  });
+}
+
+inline void pad_rows(const RowCopy& copy, int64_t element, Lookahead& lookahead) {
+  for_each_row(copy, lookahead, [&](const char* from, int64_t dim, float* to) ATTN_HAL_INLINE_LAMBDA {
+    const int64_t bytes = dim * element, padded = round_up(dim, kStep) * element;
+    int64_t at = 0;
+    for (; at + kVectorBytes <= bytes; at += kVectorBytes, to += kLanes) store(to, load(from + at));
+    for (; at < padded; at += kVectorBytes, to += kLanes) {
+      store(to, at < bytes ? load_first_bytes(from + at, bytes - at) : Floats{});
+    }
+  });
+}
+
+// The scaled values need not fit a bfloat16, so they are staged as operands.
+inline void unpack_tokens(const RowCopy& copy, Lookahead& lookahead) {
+  const auto widener = fp8_widener<Format::e4m3fn>();
+  for_each_row(copy, lookahead, [&](const char* token, int64_t, float* to) ATTN_HAL_INLINE_LAMBDA {
+    const auto put = [&](const char* step, float scale) ATTN_HAL_INLINE_LAMBDA {
+      store_operands(to, load_floats(Format::bf16, step) * scale, load_floats(Format::bf16, step + kStep) * scale);
+      to += kStep / kPerWord;
+    };
+    for (int64_t at = 0; at < kPackedLatent; at += kVectorBytes) {
+      const float scale = load<float>(token + kPackedLatent + at / kPackedScaleGroup * sizeof(float));
+      Floats pair[2];
+      widener.widen(load(token + at), pair);
+      put(reinterpret_cast<const char*>(pair), scale);
+      put(reinterpret_cast<const char*>(pair + 1), scale);
+    }
+    for (int64_t at = kPackedRopeOffset; at < kPackedTokenBytes; at += kVectorBytes) put(token + at, 1);
+  });
+}
+
+constexpr Format staged_format(Format stored) {
+  return stored == Format::packed656 ? kOperandFormat : element_bytes(stored) == 1 ? Format::bf16 : stored;
+}
+
+inline void stage_rows(Format stored, const RowCopy& copy, Lookahead& lookahead) {
+  switch (stored) {
+    case Format::e4m3fn: return widen_rows<Format::e4m3fn>(copy, lookahead);
+    case Format::e4m3fnuz: return widen_rows<Format::e4m3fnuz>(copy, lookahead);
+    case Format::e5m2: return widen_rows<Format::e5m2>(copy, lookahead);
+    case Format::e5m2fnuz: return widen_rows<Format::e5m2fnuz>(copy, lookahead);
+    case Format::packed656: return unpack_tokens(copy, lookahead);
+    default: return pad_rows(copy, element_bytes(stored), lookahead);
+  }
+}
+
+// A query's operands, in the order in which `load_step` gives those of keys in the format `keys`.
+inline void stage_query(Format stored, const char* from, int64_t dim, Format keys, float* to) {
+  if constexpr (kOperandFormat == Format::bf16) {
+    Lookahead idle;
+    return stage_rows(stored, {&from, 0, 1, dim, to, 0}, idle);
+  }
+  for (int64_t i = 0; i < dim; i += kStep) {
+    const char* const second = from + (i + kLanes) * element_bytes(stored);
+    store(to + i, load_floats(stored, from + i * element_bytes(stored), dim - i));
+    store(to + i + kLanes, i + kLanes < dim ? load_floats(stored, second, dim - i - kLanes) : Floats{});
+    reorder_depth(keys, to + i);
+  }
+}
