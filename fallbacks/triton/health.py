@@ -7,7 +7,7 @@ import tempfile
 
 import torch
 
-OLDEST_TRITON = (3, 4)
+OLDEST_TRITON = (3, 5)
 
 
 def triton_release() -> tuple[int, int]:

@@ -1,7 +1,8 @@
 """Runs our kernels on CPU tensors in Triton's interpreter, whether or not TRITON_INTERPRET was set at import.
 
-While a kernel runs, the interpreter is mended in three ways: it gets bfloat16 products, which it lacks; it rounds to
-bfloat16 to nearest, as GPUs do; and it reads a scalar as an index in a way that NumPy 2.4 still allows.
+While a kernel runs, the interpreter is mended: it gets bfloat16 products, which it lacks; it rounds to bfloat16 to
+nearest, as GPUs do; a scalar comparison stays a mask when it is broadcast; and a scalar is read as an index in a way
+that NumPy 2.4 still allows.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ _TRITON_TYPES = {
     "fp16": tl.float16,
     "fp32": tl.float32,
 }
-_stock_cast = interpreter_builder.cast_impl
+_stock_cast, _stock_splat = interpreter_builder.cast_impl, interpreter_builder.create_splat
 
 
 def _argument(spelling: Any, value: Any) -> Any:
@@ -55,6 +56,11 @@ def _cast(source: Any, kind: Any) -> Any:
     if source.dtype.scalar == tl.bfloat16:
         source = TensorHandle(_as_float32(source), tl.float32)
     return _stock_cast(source, kind)
+
+
+def _splat(kind: Any, scalar: Any) -> Any:
+    block = _stock_splat(kind, scalar)
+    return TensorHandle(block.data.astype(bool), tl.int1) if scalar.data.dtype == bool else block
 
 
 def _dot(a: Any, b: Any, addend: Any, *precision: Any) -> Any:
@@ -86,6 +92,7 @@ def _interpreting() -> Iterator[None]:
             (triton.JITFunction, "__call__", _call),
             (InterpretedFunction, "__call__", _call),
             (interpreter_builder, "cast_impl", _cast),
+            (interpreter_builder, "create_splat", _splat),
             (interpreter_builder, "create_dot", _dot),
             (tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item())),
         ):

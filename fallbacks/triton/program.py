@@ -84,7 +84,7 @@ def compile_program(program: Program, target: Target) -> Any:
     constants = {path: _Constants(leaf) for path, leaf in leaves.items() if not isinstance(leaf, str)}
     multiples = {path: leaf.partition(":")[2] for path, leaf in leaves.items() if isinstance(leaf, str)}
     attributes = {path: [["tt.divisibility", int(multiple)]] for path, multiple in multiples.items() if multiple}
-    options: dict[str, Any] = {"num_warps": program.warps, "num_stages": program.stages}
+    options: dict[str, Any] = {"num_warps": program.warps, "num_stages": program.stages, "enable_fp_fusion": True}
     if target.backend == "cuda":
         options |= {"maxnreg": program.registers, "launch_pdl": program.dependent_launch}
     source_type = ASTSource

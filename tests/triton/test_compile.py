@@ -10,7 +10,7 @@ from attn_hal.conformance.merge import Merge
 from attn_hal.conformance.sparse import Sparse
 from attn_hal.hal.dispatch import request_of
 
-pytest.importorskip("triton", minversion="3.4")
+pytest.importorskip("triton", minversion="3.5")
 
 from attn_hal.fallbacks.triton.append import append_program
 from attn_hal.fallbacks.triton.health import triton_release

@@ -13,7 +13,7 @@ from attn_hal.conformance import Attention, Sparse, compare
 from attn_hal.conformance.attention import MLA, VARLEN
 from attn_hal.hal.dispatch import request_of
 
-pytest.importorskip("triton", minversion="3.4")
+pytest.importorskip("triton", minversion="3.5")
 
 from attn_hal.fallbacks.triton.plan import AttentionPlanner
 from attn_hal.fallbacks.triton.target import target_of

@@ -10,7 +10,7 @@ import attn_hal
 from attn_hal.conformance import Attention, Sparse
 from attn_hal.conformance.attention import MLA, VARLEN
 
-pytest.importorskip("triton", minversion="3.4")
+pytest.importorskip("triton", minversion="3.5")
 
 from attn_hal.fallbacks.triton import append, merge, plan, program
 

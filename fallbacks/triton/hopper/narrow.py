@@ -20,6 +20,7 @@ from attn_hal.fallbacks.triton.hopper.pipeline import (
     copy_rows,
     copy_spans,
     finish_copies,
+    group_barrier,
     look_up_block,
     make_ring,
     mark_free,
@@ -117,7 +118,7 @@ def _stage_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Va
             else:
                 buffers.queries[span].index(0).store(spans[span])
     fence_async_shared()
-    gl.thread_barrier()
+    group_barrier()
     return correction
 
 
@@ -177,7 +178,7 @@ def _attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, tu
         weights_buffer.store(weights.to(weights_buffer.dtype))
         fence_async_shared()
         peak, totals = new_peak, totals * decay + weights
-        gl.thread_barrier()
+        group_barrier()
         values = buffers.keys[2].index(stage)
         if C.kv_fp8 == "":
             sums = warpgroup_mma(values.permute((1, 0)), weights_buffer, sums * decay, is_async=True)

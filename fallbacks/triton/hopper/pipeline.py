@@ -17,6 +17,7 @@ GROUP_THREADS = gl.constexpr(128)
 # A vector that every thread of a warp group holds one element of, or all of if it has one.
 LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.7 renamed it.
 
 
 class Ring(NamedTuple):
@@ -67,13 +68,13 @@ def ready_when_copied(ring: Value, turn: Value) -> None:
 @gluon.jit
 def mark_ready(ring: Value, turn: Value) -> None:
     """Counts as one filler, once the whole warp group has got here."""
-    gl.thread_barrier()
+    group_barrier()
     mbarrier.arrive(ring.ready.index(stage_of(ring, turn)))
 
 
 @gluon.jit
 def mark_free(ring: Value, turn: Value) -> None:
-    gl.thread_barrier()
+    group_barrier()
     mbarrier.arrive(ring.free.index(stage_of(ring, turn)))
 
 
