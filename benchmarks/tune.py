@@ -2,8 +2,9 @@
 
     python benchmarks/tune.py [--peers FOLDER] 'decode-*:keys=64,stages=3' 'mla-h16:portable=1' 'prefill-*:'
 
-A trial is a pattern of suite rows, and fields of `Tile` to change. `portable=1` leaves the Gluon kernels out, and an
-upper-case name sets that constant of the planner. Trials compile in parallel, and a crash or a hang costs one row.
+A trial is a pattern of suite rows, and fields of `Tile` to change; `combine.rows` is the combine kernel's. `portable=1`
+leaves the Gluon kernels out, `batch_invariant=1` sets that mode, and an upper-case name sets a constant of the planner.
+Trials compile in parallel, and a crash or a hang costs one row.
 """
 
 import argparse
@@ -24,7 +25,7 @@ import torch
 from peers import load_peers
 
 from attn_hal.bench import Contender, Inputs
-from attn_hal.bench.contenders import Call, baselines, our_call
+from attn_hal.bench.contenders import Call, our_call
 from attn_hal.bench.inputs import make_inputs
 from attn_hal.bench.runner import run_workload
 from attn_hal.bench.suite import BUILT_IN, load_suite
@@ -35,7 +36,6 @@ from attn_hal.hal.dispatch import request_of
 from attn_hal.hal.policy import use
 
 ROWS = {name: workload for suite in BUILT_IN for name, workload in load_suite(suite).items()}
-ATTENTION = variants.Variant.FEW_ROWS, variants.Variant.MANY_ROWS, variants.Variant.PREFILL
 ROW_SECONDS = 25
 
 
@@ -46,7 +46,9 @@ def changed(settings: dict[str, Any]) -> Iterator[None]:
 
     def choose(variant: variants.Variant, *others: Any) -> Any:
         function, tile = preferred(variant, *others)
-        return function, dataclasses.replace(tile, **fields) if variant in ATTENTION else tile
+        kind = {"COMBINE": "combine", "RESET": "reset"}.get(variant.name.partition("_")[0], "")
+        own = {name.rpartition(".")[2]: value for name, value in fields.items() if name.rpartition(".")[0] == kind}
+        return function, dataclasses.replace(tile, **own)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(variants, "_preferred", choose))
@@ -73,7 +75,7 @@ def compile_trial(job: tuple[str, str]) -> None:
 
 
 def time_rows(trials: dict[str, list[str]], peers: str | None, started: Any) -> None:
-    others = [*(load_peers(peers) if peers else []), *baselines("cuda")]
+    others, start = load_peers(peers) if peers else [], time.monotonic()
     rates = measure_rates("cuda")
     print(torch.cuda.get_device_name(), rates, flush=True)
     for name in list(trials)[started.value :]:
@@ -82,12 +84,11 @@ def time_rows(trials: dict[str, list[str]], peers: str | None, started: Any) -> 
         ours = [Contender(trial or "today", functools.partial(bind, trial), peer=False) for trial in trials[name]]
         row = run_workload(ROWS[name], [*others, *ours], "cuda", rates)
         best = min((cell.us for cell in row.cells.values() if cell.peer and cell.us), default=row.floor_us)
-        print(f"{name}: floor {row.floor_us:.1f}")
+        print(f"{name}: floor {row.floor_us:.1f}, at {time.monotonic() - start:.0f} s")
         for label, cell in row.cells.items():
             if cell.status != "skipped":
                 timing = f"{cell.us:8.1f} {best / cell.us:5.2f}x" if cell.us and best else ""
                 print(f"  {timing} {label} {cell.note or ''}", flush=True)
-        torch.cuda.empty_cache()
 
 
 def main() -> None:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from attn_hal.fallbacks.triton.facts import padded
-from attn_hal.fallbacks.triton.kernels.arguments import UNBOUNDED, Sizes, Tile
-from attn_hal.fallbacks.triton.program import Launch, load_program
+from attn_hal.fallbacks.triton.kernels.arguments import MAX_CLUSTER, UNBOUNDED, Sizes, Tile
+from attn_hal.fallbacks.triton.program import DESCRIPTORS_AT, Launch, load_program
 from attn_hal.fallbacks.triton.run import Step, launching
 from attn_hal.fallbacks.triton.sizes import NO_SCHEDULE, sizes_of
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.fallbacks.triton.tiles import FEW_ROWS
-from attn_hal.fallbacks.triton.variants import Variant, program_for, tile_of
+from attn_hal.fallbacks.triton.variants import Variant, program_for, tile_of, variants_of
 from attn_hal.hal.provider import Kernel, Planner
 from attn_hal.hal.request import SPARSE_OPS, Op, Request
 from attn_hal.hal.signature import Feature, Signature
@@ -21,6 +21,11 @@ _MAX_SPLITS = 128
 _SHORT_TOKENS = 8
 # A program takes this many keys in less time than it takes to share them out.
 _SHORT_KEYS = 256
+# Starting a sequence costs as much as reading this many keys.
+_OVERHEAD_KEYS = 128
+_BRIEF_KEYS = 256
+_COMBINES = 1
+_COMBINERS = 8
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -32,6 +37,7 @@ class _Kernel:
     launch: Launch
     tile: Tile
     capacity: int  # programs that the device runs at once
+    descriptor_bytes: int
 
 
 class AttentionPlanner(Planner):
@@ -39,7 +45,8 @@ class AttentionPlanner(Planner):
         self.signature, self.target = signature, target
         self.group = signature.heads // signature.kv_heads
         self.invariant = Feature.BATCH_INVARIANT in signature.features
-        self._kernels: dict[Variant, _Kernel] = {}
+        self._kernels: dict[tuple[Variant, int], _Kernel] = {}
+        self._variants = variants_of(signature, target)
 
     def plan(self, request: Request) -> Kernel:
         sizes = sizes_of(request)
@@ -47,19 +54,16 @@ class AttentionPlanner(Planner):
         return launching(steps, request, self.target)
 
     def warm(self, request: Request) -> None:
-        variants = [Variant.PREFILL, Variant.RESET] if request.op is Op.SPARSE_PREFILL else list(Variant)
-        for variant in variants:
+        for variant in self._variants:
             self._kernel(variant)
 
-    def _kernel(self, variant: Variant) -> _Kernel:
-        if variant not in self._kernels:
+    def _kernel(self, variant: Variant, cluster: int = 1) -> _Kernel:
+        if (variant, cluster) not in self._kernels:
             program = program_for(variant, self.signature, self.target)
-            loaded = load_program(program, self.target)
-            tile = tile_of(program)
-            self._kernels[variant] = _Kernel(
-                loaded.launch, tile, self.target.cores * min(loaded.resident, tile.resident)
-            )
-        return self._kernels[variant]
+            loaded, tile = load_program(program, self.target, cluster), tile_of(program)
+            capacity = self.target.cores * min(loaded.resident, tile.resident)
+            self._kernels[variant, cluster] = _Kernel(loaded.launch, tile, capacity, loaded.descriptor_bytes)
+        return self._kernels[variant, cluster]
 
     def _steps(self, request: Request, sizes: Sizes) -> list[Step]:
         packed = request.cu_seqlens_q is not None
@@ -106,12 +110,15 @@ class AttentionPlanner(Planner):
         sizes = sizes._replace(schedule=schedule)
         if not kernel.tile.persistent:
             return [Step(kernel.launch, tiles, sizes)]
-        reset = Step(self._kernel(Variant.RESET).launch, 1, sizes, 1)
-        return [reset, Step(kernel.launch, min(tiles, kernel.capacity), sizes, 1)]
+        programs = min(tiles, kernel.capacity)
+        floats = (DESCRIPTORS_AT + programs * kernel.descriptor_bytes) // 4
+        return [Step(self._kernel(Variant.RESET).launch, 1, sizes), Step(kernel.launch, programs, sizes, floats)]
 
     def _split(self, sizes: Sizes, rows: int, short_rows: int) -> list[Step]:
         """Launches for the sequences of at most `short_rows` rows, which are expected to have at most `rows`."""
         few = (self.group if self.invariant else rows) <= FEW_ROWS
+        if few and (brief := self._brief(sizes, rows, short_rows)):
+            return [brief]
         kernel = self._kernel(Variant.FEW_ROWS if few else Variant.MANY_ROWS)
         row_tiles = _ceil_div(rows, kernel.tile.rows)
         lanes = row_tiles * self.signature.kv_heads
@@ -127,7 +134,7 @@ class AttentionPlanner(Planner):
             return self._split_and_combine(sizes, kernel, programs)
         if not self.invariant:
             parts = _parts(sizes.sequences, lanes, kernel.capacity)
-            overhead = _ceil_div(128, kernel.tile.keys) if 4 * sizes.sequences > parts else 0
+            overhead = _ceil_div(_OVERHEAD_KEYS, kernel.tile.keys) if 4 * sizes.sequences > parts else 0
             min_share = _ceil_div(64 if few else 128, kernel.tile.keys)
             schedule = schedule._replace(parts=parts, slots=2 * parts, min_share=min_share, overhead=overhead)
             return self._split_and_combine(sizes._replace(schedule=schedule), kernel, parts * lanes)
@@ -147,6 +154,23 @@ class AttentionPlanner(Planner):
             )
             steps += self._split_and_combine(sizes._replace(schedule=batch), kernel, batch.parts * lanes)
         return steps
+
+    def _brief(self, sizes: Sizes, rows: int, short_rows: int) -> Step | None:
+        """The one launch that serves where every program has only a few keys."""
+        # The cache's size may change with the batch.
+        most_keys = self._most_keys(sizes._replace(k_capacity=UNBOUNDED) if self.invariant else sizes)
+        most_pieces = 1 if self.invariant else MAX_CLUSTER.value
+        if Variant.BRIEF not in self._variants or most_keys > most_pieces * _BRIEF_KEYS:
+            return None
+        kernel, clusters = self._kernel(Variant.BRIEF), sizes.sequences * self.signature.kv_heads
+        wanted = padded(_ceil_div(most_keys, kernel.tile.keys), least=1)
+        pieces = min(most_pieces, wanted, padded(kernel.capacity // clusters // 2 + 1, least=1))
+        if most_keys > pieces * _BRIEF_KEYS:
+            return None
+        slots = sizes.sequences * pieces
+        schedule = NO_SCHEDULE._replace(short_rows=short_rows, slot_rows=rows, sequence_slots=pieces, slots=slots)
+        launch, floats = self._kernel(Variant.BRIEF, pieces).launch, slots * self._slot_floats(rows) * (pieces > 1)
+        return Step(launch, clusters * pieces, sizes._replace(schedule=schedule), floats)
 
     def _even_pieces(self, sizes: Sizes, kernel: _Kernel, lanes: int) -> int:
         """Into how many pieces to cut every sequence alike, or 0 where sharing by the real lengths repays its cost."""
@@ -178,13 +202,13 @@ class AttentionPlanner(Planner):
         combine = self._kernel(Variant.COMBINE_DEEP if deep else Variant.COMBINE_WIDE)
         column_blocks = padded(signature.dim_v) // combine.tile.columns
         blocks = _ceil_div(schedule.slot_rows, combine.tile.rows) * signature.kv_heads * column_blocks
-        combiners = min(blocks, max(1, 8 * self.target.cores // sequences))
+        combiners = min(blocks, max(1, _COMBINERS * self.target.cores // sequences))
         sizes = sizes._replace(schedule=schedule._replace(combiners=combiners))
         floats = schedule.slots * self._slot_floats(schedule.slot_rows) + 2 * sequences
         return [
             Step(kernel.launch, programs, sizes, floats),
             Step(combine.launch, sequences * combiners, sizes, floats),
-        ]
+        ][: 1 + _COMBINES]
 
 
 def _parts(sequences: int, lanes: int, capacity: int) -> int:

@@ -25,6 +25,9 @@ Launch = Callable[..., None]
 # The interpreter rewrites `triton.language` while it runs, so nothing may compile meanwhile.
 compiler_lock = threading.RLock()
 
+# In a call's scratch memory, which is the last of a kernel's pointers.
+DESCRIPTORS_AT = 128
+
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32"}
 
 
@@ -99,10 +102,12 @@ def compile_program(program: Program, target: Target) -> Any:
 class Loaded:
     launch: Launch
     resident: int  # programs that one core runs at once
+    descriptor_bytes: int = 0  # that each program takes of the call's scratch memory, from DESCRIPTORS_AT on
 
 
 @functools.cache
-def load_program(program: Program, target: Target) -> Loaded:
+def load_program(program: Program, target: Target, cluster: int = 1) -> Loaded:
+    """Only the Hopper kernels have descriptors, or run in clusters of several programs."""
     if target.backend == "interpreter":
         from attn_hal.fallbacks.triton.interpreter import interpret
 
@@ -111,19 +116,27 @@ def load_program(program: Program, target: Target) -> Loaded:
     kernel = compile_program(program, target)
     with getattr(torch, target.device.type).device(target.device):
         launcher = kernel.run
+    if target.backend == "cuda" and triton_release() == (3, 6):
+        launch = _bare_launch(kernel, program.dependent_launch, cluster)
+        return Loaded(launch, _resident(kernel, target), kernel.metadata.global_scratch_size)
     function, metadata = kernel.function, kernel.packed_metadata
 
-    def launch(programs: int, stream: int, *arguments: Any) -> None:
+    def wrapped_launch(programs: int, stream: int, *arguments: Any) -> None:
         launcher(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
-    if target.backend == "cuda" and triton_release() == (3, 6):
-        # The C function behind that launcher, whose wrapper spends a microsecond on scratch memory that we never use.
-        bare, dependent = launcher.launch, program.dependent_launch
+    return Loaded(wrapped_launch, _resident(kernel, target))
 
-        def launch(programs: int, stream: int, *arguments: Any) -> None:
-            bare(programs, 1, 1, stream, function, 0, dependent, None, None, metadata, None, None, None, *arguments)
 
-    return Loaded(launch, _resident(kernel, target))
+def _bare_launch(kernel: Any, dependent: bool, cluster: int) -> Launch:
+    """The C function behind Triton 3.6's launcher, whose wrapper costs a microsecond and wants a global allocator."""
+    bare, function, describes = kernel.run.launch, kernel.function, kernel.metadata.global_scratch_size > 0
+    metadata = kernel.metadata.num_warps, cluster, kernel.metadata.shared
+
+    def launch(programs: int, stream: int, *arguments: Any) -> None:
+        clusters, descriptors = programs // cluster, arguments[0][-1] + DESCRIPTORS_AT if describes else None
+        bare(clusters, 1, 1, stream, function, 0, dependent, descriptors, None, metadata, None, None, None, *arguments)
+
+    return launch
 
 
 def _resident(kernel: Any, target: Target) -> int:

@@ -13,10 +13,12 @@ from attn_hal.fallbacks.triton.kernels.schedule import reset_tile_counter
 from attn_hal.fallbacks.triton.program import Program, compile_program
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.errors import UnsupportedError
+from attn_hal.hal.request import Op
 from attn_hal.hal.signature import Signature
 
 
 class Variant(Enum):
+    BRIEF = auto()
     FEW_ROWS = auto()
     MANY_ROWS = auto()
     PREFILL = auto()
@@ -25,17 +27,28 @@ class Variant(Enum):
     COMBINE_WIDE = auto()
 
 
+def _hopper_choice(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile] | None:
+    if not target.gluon:
+        return None
+    from attn_hal.fallbacks.triton import hopper
+
+    choices = {Variant.BRIEF: hopper.brief, Variant.FEW_ROWS: hopper.few_rows, Variant.MANY_ROWS: hopper.many_rows}
+    return choices.get(variant, hopper.prefill)(signature)
+
+
+def variants_of(signature: Signature, target: Target) -> list[Variant]:
+    if signature.op is Op.SPARSE_PREFILL:
+        return [Variant.PREFILL, Variant.RESET]
+    return [each for each in Variant if each is not Variant.BRIEF or _hopper_choice(each, signature, target)]
+
+
 def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile]:
     if variant is Variant.RESET:
         return reset_tile_counter, Tile(1, 1, 1, 1)
     if variant in (Variant.COMBINE_DEEP, Variant.COMBINE_WIDE):
         return combine_splits, tiles.combine_tile(signature, variant is Variant.COMBINE_DEEP)
-    if target.gluon:
-        from attn_hal.fallbacks.triton import hopper
-
-        choose = {Variant.FEW_ROWS: hopper.few_rows, Variant.MANY_ROWS: hopper.many_rows}.get(variant, hopper.prefill)
-        if choice := choose(signature):
-            return choice
+    if choice := _hopper_choice(variant, signature, target):
+        return choice
     if variant is Variant.PREFILL:
         return portable_attention, replace(tiles.prefill_tile(signature, target), splits=False)
     tile_for = tiles.few_rows_tile if variant is Variant.FEW_ROWS else tiles.many_rows_tile

@@ -1,10 +1,12 @@
 """Gluon kernels for Hopper, and the shapes that each takes. Anything else falls to the portable kernel."""
 
+import math
 from typing import Any
 
 import torch
 
 from attn_hal.fallbacks.triton.facts import padded, score_spans
+from attn_hal.fallbacks.triton.hopper.brief import brief_attention
 from attn_hal.fallbacks.triton.hopper.latent import latent_attention
 from attn_hal.fallbacks.triton.hopper.narrow import narrow_attention
 from attn_hal.fallbacks.triton.hopper.prefill import prefill_attention
@@ -27,25 +29,38 @@ def _has_qv(signature: Signature) -> bool:
     return signature.op in FLASH_MLA_OPS or Feature.QV in signature.features
 
 
-def few_rows(signature: Signature) -> Choice:
-    if signature.op in SPARSE_OPS:
-        return many_rows(signature)
+def _transposed_key_bytes(signature: Signature) -> int:
+    """Shared memory for one key in the transposed products, or 0 where they can't take the signature."""
     _, head, tail = score_spans(signature)
     dim_v, element = padded(signature.dim_v), signature.kv_dtype.itemsize
     converts = element == 2 or signature.kv_dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
-    if not (_copies_in_16_bytes(signature) and converts and dim_v * element >= 128):
-        return None
-    if head * element < 32 or 0 < tail * element < 32:
-        return None
-    key_bytes = (head + tail + dim_v) * element
-    keys = 128 if key_bytes <= 256 else 64
-    fixed = _PER_PROGRAM + 32 * (head + tail + dim_v * _has_qv(signature) + keys)
-    for resident in (2, 1):
-        stages = min((_SHARED_MEMORY // resident - fixed) // (keys * key_bytes), 4)
-        if stages >= 2:
-            return narrow_attention, Tile(
-                16, keys, 4, stages, registers=128 if resident == 2 else 160, resident=resident
-            )
+    wide_enough = dim_v * element >= 128 and head * element >= 32 and not 0 < tail * element < 32
+    fits = signature.op not in SPARSE_OPS and _copies_in_16_bytes(signature) and converts and wide_enough
+    return (head + tail + dim_v) * element * fits
+
+
+def _transposed_stages(signature: Signature, keys: int, resident: int) -> int:
+    _, head, tail = score_spans(signature)
+    fixed = _PER_PROGRAM + 32 * (head + tail + padded(signature.dim_v) * _has_qv(signature) + keys)
+    return (_SHARED_MEMORY // resident - fixed) // (keys * _transposed_key_bytes(signature))
+
+
+def few_rows(signature: Signature) -> Choice:
+    if signature.op in SPARSE_OPS:
+        return many_rows(signature)
+    if key_bytes := _transposed_key_bytes(signature):
+        keys = 128 if key_bytes <= 256 else 64
+        for resident, registers in ((2, 128), (1, 160)):
+            if (stages := min(_transposed_stages(signature, keys, resident), 4)) >= 2:
+                return narrow_attention, Tile(16, keys, 4, stages, registers=registers, resident=resident)
+    return None
+
+
+def brief(signature: Signature) -> Choice:
+    key_bytes = _transposed_key_bytes(signature)
+    keys = 128 if key_bytes <= 512 else 64
+    if key_bytes and _transposed_stages(signature, keys, 1) >= 1:
+        return brief_attention, Tile(16, keys, 4, 1, registers=128 if key_bytes <= 256 else None)
     return None
 
 
@@ -66,4 +81,7 @@ def prefill(signature: Signature) -> Choice:
         return None
     keys = 128 if dim <= 192 and dim_v <= 128 else 64
     stages = min((_SHARED_MEMORY - _PER_PROGRAM - 256 * dim) // (2 * keys * (dim + dim_v)), 3)
-    return prefill_attention, Tile(128, keys, 4, stages, splits=False, persistent=True, registers=168, resident=1)
+    run = math.gcd(signature.page_size or keys, keys)
+    bulk_keys = run if run >= 16 and not (signature.page_size and Feature.LEFTPAD in signature.features) else 0
+    tile = Tile(128, keys, 4, stages, splits=False, persistent=True, bulk_keys=bulk_keys, registers=168, resident=1)
+    return prefill_attention, tile

@@ -6,6 +6,7 @@ shared memory, and each multiplies them by half of the latent. A third loads the
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
@@ -43,7 +44,13 @@ from attn_hal.fallbacks.triton.hopper.rows import (
     scale_rows,
     store_rows,
 )
-from attn_hal.fallbacks.triton.kernels.arguments import INF, PACKED_ROPE_OFFSET, PACKED_SCALE_GROUP, Value
+from attn_hal.fallbacks.triton.kernels.arguments import (
+    INF,
+    PACKED_ROPE_OFFSET,
+    PACKED_SCALE_GROUP,
+    PACKED_TOKEN_BYTES,
+    Value,
+)
 from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.kernels.fp8 import to_float
 from attn_hal.fallbacks.triton.kernels.results import clear_tokens_outside_sequences, finish_work, store_partial
@@ -71,7 +78,7 @@ class Buffers(NamedTuple):
 @gluon.jit
 def _load_piece(rows: Value, wanted: Value, START: gl.constexpr, WIDTH: gl.constexpr, END: gl.constexpr) -> Value:
     pointers, mask = row_pieces(rows, wanted, START, WIDTH, END)
-    return gl.load(pointers, mask, other=0)
+    return gl.load(pointers, mask, other=0, cache_modifier=".cg")
 
 
 @gluon.jit
@@ -122,6 +129,20 @@ def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Val
 
 
 @gluon.jit
+def _prefetch_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value, entries: Value) -> None:
+    """Bring a block to L2 while the one before it is widened. Registers hold only one."""
+    layout: gl.constexpr = copy_layout(P.k.dtype.element_ty)
+    lanes = rows_of(C.tile.keys, layout)
+    rows, wanted = block_rows(S, C, work, block, lanes, entries, P.v, (S.v_outer, S.v_token, S.v_head))
+    # Each of a row's eight threads takes one line.
+    WIDTH: gl.constexpr = PACKED_TOKEN_BYTES if C.packed_tokens else C.dim_v + C.dim * C.mla_conventions
+    one_each: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
+    rows = gl.convert_layout(gl.where(wanted, rows, P.v), gl.SliceLayout(1, one_each), assert_trivial=True)
+    lines = rows[:, None] + gl.minimum(columns_of(8, one_each) * 128, WIDTH - 1)[None, :]
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], gl.int32, False, 1)
+
+
+@gluon.jit
 def _load_keys(
     P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
 ) -> Value:
@@ -137,6 +158,8 @@ def _load_keys(
     upcoming = look_up_block(P, S, C, work, block + 1, lanes)
     stage = wait_free(buffers.key_ring, turn)
     if WIDENS:
+        if C.tile.tune & 1 == 0:
+            _prefetch_block(P, S, C, work, block + 1, upcoming)
         FORMAT: gl.constexpr = "e4m3fn" if C.packed_tokens else C.kv_fp8
         _store_widened(C, buffers.k.index(stage), buffers.v.index(stage), narrow, FORMAT, C.packed_tokens)
     else:
@@ -152,12 +175,13 @@ def _load_keys(
 @gluon.jit
 def _produce(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
     lanes = rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
+    WIDENS: gl.constexpr = P.k.dtype.element_ty.primitive_bitwidth == 8
     q_turn, turn = gl.to_tensor(0), gl.to_tensor(0)
-    while has_work(S, cursor):
+    while tl.condition(has_work(S, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.exists:
             entries = look_up_block(P, S, C, work, 0, lanes)
-            for block in range(block_count(C, work)):
+            for block in tl.range(block_count(C, work), disable_licm=WIDENS):
                 entries = _load_keys(P, S, C, buffers, work, block, entries, turn)
                 turn += 1
                 # The first stage comes free before the queries do.
@@ -200,7 +224,7 @@ def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) ->
     SCORES: gl.constexpr = product_layout(C.tile.keys)
     SUMS: gl.constexpr = product_layout(_HALF)
     q_turn, turn, handed = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    while has_work(S, cursor):
+    while tl.condition(has_work(S, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.exists:
             k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
@@ -243,7 +267,7 @@ def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) ->
 def _follow(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
     SUMS: gl.constexpr = product_layout(_HALF)
     turn, handed = gl.to_tensor(0), gl.to_tensor(0)
-    while has_work(S, cursor):
+    while tl.condition(has_work(S, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.exists:
             sums = gl.zeros([GROUP_ROWS, _HALF], gl.float32, SUMS)
@@ -280,7 +304,7 @@ def latent_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     )
     wait_for_previous_kernel(C)
     cursor = first_cursor(P, S, C, plan_lanes())
-    PRODUCER: gl.constexpr = 128 if P.k.dtype.element_ty.primitive_bitwidth == 8 else 88
+    PRODUCER: gl.constexpr = (128 if C.tile.tune & 2 else 144) if P.k.dtype.element_ty.primitive_bitwidth == 8 else 88
     gl.warp_specialize(
         [
             (_lead, (P, S, C, buffers, cursor)),
@@ -288,5 +312,5 @@ def latent_attention(P: Value, S: Value, C: gl.constexpr) -> None:
             (_produce, (P, S, C, buffers, cursor)),
         ],
         [4, 4],
-        [168 if PRODUCER > 88 else 184, PRODUCER],
+        [(168 if PRODUCER == 128 else 160) if PRODUCER > 88 else 184, PRODUCER],
     )

@@ -73,6 +73,21 @@ def mark_ready(ring: Value, turn: Value) -> None:
 
 
 @gluon.jit
+def mark_ready_when_copied(ring: Value, turn: Value) -> None:
+    """Counts as one filler, once every thread's copies have landed."""
+    async_copy.mbarrier_arrive(ring.ready.index(stage_of(ring, turn)), increment_count=True)
+    mark_ready(ring, turn)
+
+
+@gluon.jit
+def expect_bytes(ring: Value, turn: Value, BYTES: gl.constexpr) -> Value:
+    """Counts as one filler, once bulk copies have brought this much. Returns the barrier that they must name."""
+    ready = ring.ready.index(stage_of(ring, turn))
+    mbarrier.expect(ready, BYTES)
+    return ready
+
+
+@gluon.jit
 def mark_free(ring: Value, turn: Value) -> None:
     group_barrier()
     mbarrier.arrive(ring.free.index(stage_of(ring, turn)))
@@ -177,7 +192,7 @@ def block_rows(
     """Where each key of a block starts in a cache with these (outer, token, head) strides, and whether to read it."""
     keys = work.origin + block * C.tile.keys + lanes
     wanted = is_slot(S, C, entries) if C.sparse else keys < work.high
-    if C.has_left_edge and C.tile_in_one_page:
+    if C.has_left_edge and C.block_alignment > 1:
         wanted &= keys >= work.low
     outer, token = locate_keys(S, C, work.seq, keys, entries)
     return cache + work.kv_head.to(gl.int64) * strides[2] + outer * strides[0] + token * strides[1], wanted

@@ -22,10 +22,12 @@ def hide_unseen(S: Value, C: gl.constexpr, work: Value, first_row: Value, start:
     if crosses:
         layout: gl.constexpr = scores.type.layout
         low, high = visible_keys(S, C, work.seq, (first_row + rows_of(GROUP_ROWS, layout)) // C.group)
+        # The part of a key's number that differs between threads goes into the bounds. The rest needs no register.
         keys = columns_of(C.tile.keys, layout)[None, :]
-        seen = keys < (gl.minimum(high, work.high) - start)[:, None]
+        keys, first = keys & ~6, start + (keys & 6)
+        seen = keys < gl.minimum(high, work.high)[:, None] - first
         if C.has_left_edge:
-            seen &= keys >= (low - start)[:, None]
+            seen &= keys >= low[:, None] - first
         scores = gl.where(seen, scores, -INF)
     return scores
 
@@ -40,13 +42,25 @@ def scale_early(S: Value, C: gl.constexpr, scores: Value, scale: Value) -> Value
 
 
 @gluon.jit
-def fold_scores(C: gl.constexpr, scores: Value, scale: Value, peak: Value, total: Value) -> Value:
+def _row_peaks(scores: Value) -> Value:
+    """In several short chains: each step of one long chain would wait for the last."""
+    chains = gl.max(scores.reshape([GROUP_ROWS, scores.shape[1] // 16, 16]), 1)
+    return gl.convert_layout(gl.max(chains, 1), gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def fold_scores(
+    C: gl.constexpr, scores: Value, scale: Value, peak: Value, total: Value, SLACK: gl.constexpr = 0
+) -> Value:
     """A block's weights, the decay of what came before, and the new peak and total.
 
     `total` stays spread over the four threads that share a row, which saves two shuffles a block; see `row_totals`.
+    The peak stays where it is until a score passes it by SLACK, so that most decays are exactly 1.
     """
     late = scale if C.scales_late else 1.0
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * late)
+    new_peak = gl.maximum(peak, _row_peaks(scores) * late)
+    if SLACK > 0:
+        new_peak = gl.where(new_peak > peak + SLACK, new_peak, peak)
     base = finite_peak(new_peak)
     weights, decay = gl.exp2(scores * late - base[:, None]), gl.exp2(peak - base)
     by_thread = gl.sum(gl.sum(weights.reshape([GROUP_ROWS, C.tile.keys // 8, 4, 2]), 3), 1)
@@ -78,6 +92,28 @@ def scale_rows(block: Value, factors: Value) -> Value:
     return block * gl.convert_layout(factors, gl.SliceLayout(1, block.type.layout), assert_trivial=True)[:, None]
 
 
+@gluon.constexpr_function
+def _decay_code(count: Any) -> Any:
+    """A thread's values alternate in pairs between its two rows, whose factors follow the outputs and inputs."""
+    test = f"setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
+    products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    return f"{{ .reg .pred p; {test} vote.sync.any.pred p, p, -1; @!p bra.uni DONE; {products} DONE: }}"
+
+
+@gluon.constexpr_function
+def _in_place_constraints(count: Any) -> Any:
+    return ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def decay_rows(sums: Value, decay: Value) -> Value:
+    """`scale_rows`, skipped by a warp whose factors are all 1."""
+    COUNT: gl.constexpr = sums.shape[1] // 2
+    factors = gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    constraints: gl.constexpr = _in_place_constraints(COUNT)
+    return gl.inline_asm_elementwise(_decay_code(COUNT), constraints, [sums, factors], gl.float32, False, COUNT)
+
+
 @gluon.jit
 def pinned(values: Value) -> Value:
     """The same float32 values, computed here and no later."""
@@ -86,7 +122,10 @@ def pinned(values: Value) -> Value:
 
 @gluon.jit
 def as_left_operand(weights: Value, DTYPE: gl.constexpr, RESULT: gl.constexpr) -> Value:
-    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
+    """Rounded here and no later, which frees the float32 registers for the next product."""
+    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    rounded = gl.inline_asm_elementwise(code, "=r,f,f", [weights], DTYPE.value, is_pure=False, pack=2)
+    return gl.convert_layout(rounded, gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
 
 
 @gluon.jit

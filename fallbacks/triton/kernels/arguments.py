@@ -17,9 +17,12 @@ LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
 PACKED_ROPE_OFFSET = tl.constexpr(request.PACKED_ROPE_OFFSET)
+PACKED_TOKEN_BYTES = tl.constexpr(request.PACKED_TOKEN_BYTES)
 PACKED_SCALE_GROUP = tl.constexpr(request.PACKED_SCALE_GROUP)
 # Lengths that the work plan reads at a time.
 PLAN_WIDTH = tl.constexpr(256)
+# The most programs in a cluster that every Hopper GPU and partition of one can run.
+MAX_CLUSTER = tl.constexpr(8)
 
 
 class Pointers(NamedTuple):
@@ -115,6 +118,7 @@ class Tile:
     splits: bool = True  # whether work comes as equal parts of the keys, or as whole tiles
     persistent: bool = False  # a program takes tile after tile
     prefetch_pages: bool = True
+    bulk_keys: int = 0  # keys in one copy of the bulk copy engine; 0 where it is not used
     tune: int = 0
     registers: int | None = None
     resident: int = 4  # the most programs worth running on one core
@@ -164,3 +168,8 @@ class Facts:
     @property
     def tile_in_one_page(self) -> bool:
         return self.page_size > 0 and self.page_size % self.tile.keys == 0 and not (self.has_leftpad or self.sparse)
+
+    @property
+    def block_alignment(self) -> int:
+        """Blocks of keys start on a multiple of this, so that no copy crosses a page."""
+        return self.tile.keys if self.tile_in_one_page else (self.page_size and self.tile.bulk_keys) or 1

@@ -32,14 +32,13 @@ def finish_rows(
 ) -> Value:
     """Store the wanted rows' LSE, and return the factor that turns their weighted sums into outputs."""
     empty = total == 0
-    lse = tl.where(empty, -INF, peak + tl.log2(total))
     if C.has_sinks:
         sink = tl.load(P.sinks + kv_head * C.group + rows % C.group).to(tl.float32) * LOG2E
-        total += tl.exp2(sink - finite_peak(peak))
-        if not C.mla_conventions:
+    if is_given(P.lse):
+        lse = tl.where(empty, -INF, peak + tl.log2(total))
+        if C.has_sinks and not C.mla_conventions:
             larger = tl.maximum(lse, sink)
             lse = tl.where(tl.abs(larger) == INF, larger, larger + tl.log2(1.0 + tl.exp2(-tl.abs(lse - sink))))
-    if is_given(P.lse):
         UNIT: tl.constexpr = 1.0 if C.log2_lse else LN2
         if C.mla_conventions:
             lse = tl.where(empty, INF, lse)
@@ -47,6 +46,8 @@ def finish_rows(
         tl.store(P.lse + offsets, lse * UNIT, mask=wanted)
         if C.has_max_logits:
             tl.store(P.max_logits + offsets, peak * UNIT, mask=wanted)
+    if C.has_sinks:
+        total += tl.exp2(sink - finite_peak(peak))
     return tl.where(empty, 0.0, 1.0 / total)
 
 

@@ -226,12 +226,17 @@ def tile_keys(S: Value, C: tl.constexpr, seq: Value, first_row: Value, ROWS: tl.
 
 
 @triton.jit
+def rows_work(S: Value, C: tl.constexpr, seq: Value, kv_head: Value, first_row: Value) -> Value:
+    """A tile of rows against all its keys."""
+    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
+    origin, whole = block_origin(C, low), kv_head * 0 - 1
+    return Work(first_row >= 0, seq, kv_head, first_row, origin, low, high, shared_low, shared_high, whole)
+
+
+@triton.jit
 def tile_work(P: Value, S: Value, C: tl.constexpr, index: Value, kv_head: Value, first_row: Value) -> Value:
     """The work of a tile that `locate_tile` found."""
-    seq = load_sequence(P, S, C, index)
-    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
-    origin, whole = block_origin(C, low), index * 0 - 1
-    return Work(first_row >= 0, seq, kv_head, first_row, origin, low, high, shared_low, shared_high, whole)
+    return rows_work(S, C, load_sequence(P, S, C, index), kv_head, first_row)
 
 
 @triton.jit

@@ -84,9 +84,7 @@ def visible_keys(S: Value, C: tl.constexpr, seq: Value, token: Value) -> Value:
 @triton.jit
 def block_origin(C: tl.constexpr, low: Value) -> Value:
     """Where the first block of keys starts: at `low`, unless blocks have to stay inside pages."""
-    if C.tile_in_one_page:
-        low = low // C.tile.keys * C.tile.keys
-    return low
+    return low // C.block_alignment * C.block_alignment
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The narrow kernel's two products over an FP8 cache.
+"""The two transposed products over an FP8 cache.
 
 Shared memory is read as 16-bit pairs, which the matrix loads can transpose. The bytes then land in an order that no
 operand layout has, so the other operand is arranged to match, and no byte moves between threads.

@@ -1,0 +1,218 @@
+"""Attention by one warp group that holds at most 16 query rows.
+
+A warp-group product has 64 rows, so the products are transposed: keys lie in the rows and queries in the columns, and
+nothing is padded. FP8 is widened in registers.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from attn_hal.fallbacks.triton.hopper.columns_fp8 import fp8_scores, fp8_sums, interleave_sums, widening_order
+from attn_hal.fallbacks.triton.hopper.pipeline import (
+    GROUP_THREADS,
+    block_count,
+    block_rows,
+    columns_of,
+    copy_layout,
+    copy_rows,
+    copy_spans,
+    group_barrier,
+    look_up_block,
+    make_ring,
+    mark_free,
+    operand_buffers,
+    product_layout,
+    ready_when_copied,
+    row_pieces,
+    rows_of,
+    wait_free,
+    wait_ready,
+)
+from attn_hal.fallbacks.triton.kernels.arguments import INF, Value
+from attn_hal.fallbacks.triton.kernels.fp8 import half_range_scale, to_float
+from attn_hal.fallbacks.triton.kernels.results import (
+    finish_work,
+    finite_peak,
+    store_out,
+    store_partial,
+)
+from attn_hal.fallbacks.triton.kernels.sequence import cap_scores, load_scales, query_offsets, visible_keys
+
+
+class Buffers(NamedTuple):
+    queries: Value  # the two spans of q, then qv
+    keys: Value  # the two spans of k, then v
+    weights: Value
+    ring: Value
+
+
+@gluon.constexpr_function
+def _multiplies_fp8(facts: Any) -> Any:
+    return facts.q_fp8.value != "" and facts.q_fp8.value == facts.kv_fp8.value
+
+
+@gluon.constexpr_function
+def _span_widths(facts: Any) -> Any:
+    return facts.dim_head.value, facts.dim_tail.value, facts.dim_v_padded.value if facts.has_qv.value else 0
+
+
+@gluon.jit
+def make_buffers(P: Value, C: gl.constexpr) -> Value:
+    STORED: gl.constexpr = P.k.dtype.element_ty
+    WIDE: gl.constexpr = STORED if C.kv_fp8 == "" else gl.float16
+    QUERY: gl.constexpr = STORED if _multiplies_fp8(C) else WIDE
+    WIDTHS: gl.constexpr = _span_widths(C)
+    queries, keys = (), ()
+    for span in gl.static_range(3):
+        queries += (operand_buffers(QUERY, 1, C.tile.rows, WIDTHS[span]),)
+        keys += (operand_buffers(STORED, C.tile.stages, C.tile.keys, C.dim_v_padded if span == 2 else WIDTHS[span]),)
+    weights = operand_buffers(WIDE, 1, C.tile.rows, C.tile.keys)
+    return Buffers(queries, keys, weights, make_ring(C.tile.stages, GROUP_THREADS, 1))
+
+
+@gluon.jit
+def key_lanes(P: Value, C: gl.constexpr) -> Value:
+    return rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
+
+
+@gluon.jit
+def load_block(
+    P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
+) -> None:
+    stage, lanes = wait_free(buffers.ring, turn), key_lanes(P, C)
+    rows, wanted = block_rows(S, C, work, block, lanes, entries, P.k, (S.k_outer, S.k_token, S.k_head))
+    copy_spans(C, buffers.keys[0], buffers.keys[1], stage, rows, wanted)
+    if not C.mla_conventions:
+        rows, _ = block_rows(S, C, work, block, lanes, entries, P.v, (S.v_outer, S.v_token, S.v_head))
+    copy_rows(buffers.keys[2].index(stage), rows, wanted, 0, C.dim_v)
+    ready_when_copied(buffers.ring, turn)
+
+
+@gluon.jit
+def _fetch_block(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, turn: Value) -> None:
+    if block < block_count(C, work):
+        load_block(P, S, C, buffers, work, block, look_up_block(P, S, C, work, block, key_lanes(P, C)), turn)
+
+
+@gluon.jit
+def _stage_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, COLUMN: gl.constexpr) -> Value:
+    """Put the queries in shared memory, and return the factor by which each one's scores must be corrected."""
+    WIDTHS: gl.constexpr = _span_widths(C)
+    rows = work.first_row + rows_of(C.tile.rows, copy_layout(P.q.dtype.element_ty))
+    wanted = rows < work.seq.q_len * C.group
+    q = P.q + C.score_offset + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
+    qv = P.qv + query_offsets(C, work.seq, work.kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
+    spans, largest = (), gl.zeros_like(rows).to(gl.float32)
+    for span in gl.static_range(3):
+        if WIDTHS[span] == 0:
+            spans += (largest,)
+        else:
+            if span == 2:
+                pointers, mask = row_pieces(qv, wanted, 0, WIDTHS[span], C.dim_v)
+            else:
+                pointers, mask = row_pieces(q, wanted, span * C.dim_head, WIDTHS[span], C.dim)
+            spans += (gl.load(pointers, mask, other=0),)
+            largest = gl.maximum(largest, gl.max(gl.abs(to_float(spans[span], C.q_fp8, C)), 1))
+    factor, correction = 1.0, 1.0
+    if C.kv_fp8 != "" and P.q.dtype.element_ty == gl.bfloat16:
+        factor, correction = half_range_scale(largest)
+        factor, correction = factor[:, None], gl.convert_layout(correction, COLUMN)[None, :]
+    for span in gl.static_range(3):
+        if WIDTHS[span] > 0:
+            if C.kv_fp8 != "" and not _multiplies_fp8(C):
+                buffers.queries[span].index(0).store(
+                    widening_order((to_float(spans[span], C.q_fp8, C) * factor).to(gl.float16))
+                )
+            else:
+                buffers.queries[span].index(0).store(spans[span])
+    fence_async_shared()
+    group_barrier()
+    return correction
+
+
+@gluon.jit
+def _span_scores(C: gl.constexpr, buffers: Value, stage: Value, SPAN: gl.constexpr, scores: Value) -> Value:
+    keys, queries = buffers.keys[SPAN].index(stage), buffers.queries[SPAN].index(0)
+    if C.kv_fp8 == "":
+        scores = warpgroup_mma(keys, queries.permute((1, 0)), scores, is_async=True)
+    else:
+        scores = fp8_scores(C, keys, queries, scores)
+    return scores
+
+
+@gluon.jit
+def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_scale: Value) -> Value:
+    layout: gl.constexpr = product_layout(C.tile.rows, 32 if _multiplies_fp8(C) else 16)
+    zeros = gl.zeros([C.tile.keys, C.tile.rows], gl.float32, layout)
+    pending = _span_scores(C, buffers, stage, 0, zeros)
+    if C.dim_tail > 0:
+        pending = _span_scores(C, buffers, stage, 1, pending)
+    if C.has_qv and C.one_scale:
+        pending = _span_scores(C, buffers, stage, 2, pending)
+    scores = warpgroup_mma_wait(0, deps=[pending]) * k_scale
+    if C.has_qv and not C.one_scale:
+        scores += warpgroup_mma_wait(0, deps=[_span_scores(C, buffers, stage, 2, zeros)]) * v_scale
+    return gl.convert_layout(scores, product_layout(C.tile.rows), assert_trivial=True)
+
+
+@gluon.jit
+def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, turn: Value, LOADS: gl.constexpr) -> Value:
+    """Do one piece of work and return the next turn. LOADS says that no producer fills the ring."""
+    ROWS: gl.constexpr = C.tile.rows
+    LAYOUT: gl.constexpr = product_layout(ROWS)
+    # An FP8 cache's even and odd columns are summed apart.
+    HEIGHT: gl.constexpr = C.dim_v_padded // (1 if C.kv_fp8 == "" else 2)
+    if LOADS:
+        for ahead in gl.static_range(C.tile.stages):
+            _fetch_block(P, S, C, buffers, work, ahead, turn + ahead)
+    correction = _stage_queries(P, S, C, buffers, work, gl.SliceLayout(0, LAYOUT))
+    k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
+    rows = work.first_row + columns_of(ROWS, LAYOUT)
+    low, high = visible_keys(S, C, work.seq, rows // C.group)
+    high = gl.minimum(high, work.high)
+    peak = gl.full([ROWS], -INF, gl.float32, gl.SliceLayout(0, LAYOUT))
+    totals, sums = gl.zeros([C.tile.keys, ROWS], gl.float32, LAYOUT), gl.zeros([HEIGHT, ROWS], gl.float32, LAYOUT)
+    odd_sums = sums
+    weights_buffer = buffers.weights.index(0).permute((1, 0))
+    for block in tl.range(block_count(C, work), disable_licm=LOADS):
+        stage = wait_ready(buffers.ring, turn)
+        scores = _scores(C, buffers, stage, k_scale, v_scale) * correction
+        if C.has_softcap:
+            scores = cap_scores(S, scores)
+        keys = (work.origin + block * C.tile.keys + rows_of(C.tile.keys, LAYOUT))[:, None]
+        seen = keys < high[None, :]
+        if C.has_left_edge:
+            seen &= keys >= low[None, :]
+        scores = gl.where(seen, scores, -INF)
+        new_peak = gl.maximum(peak, gl.max(scores, 0))
+        base = finite_peak(new_peak)
+        weights, decay = gl.exp2(scores - base[None, :]), gl.exp2(peak - base)[None, :]
+        weights_buffer.store(weights.to(weights_buffer.dtype))
+        fence_async_shared()
+        peak, totals = new_peak, totals * decay + weights
+        group_barrier()
+        values = buffers.keys[2].index(stage)
+        if C.kv_fp8 == "":
+            sums = warpgroup_mma(values.permute((1, 0)), weights_buffer, sums * decay, is_async=True)
+            sums = warpgroup_mma_wait(0, deps=[sums])
+        else:
+            sums, odd_sums = fp8_sums(C, values, buffers.weights.index(0), sums * decay, odd_sums * decay)
+        mark_free(buffers.ring, turn)
+        if LOADS:
+            _fetch_block(P, S, C, buffers, work, block + C.tile.stages, turn + C.tile.stages)
+        turn += 1
+    factor = finish_work(P, S, C, work, rows, peak, gl.sum(totals, 0))
+    if C.kv_fp8 != "":
+        sums = interleave_sums(sums, odd_sums)
+    layout: gl.constexpr = sums.type.layout
+    out_rows, columns = work.first_row + columns_of(ROWS, layout)[None, :], rows_of(C.dim_v_padded, layout)[:, None]
+    if work.slot < 0:
+        by_column = gl.convert_layout(factor, gl.SliceLayout(0, layout), assert_trivial=True)
+        store_out(P, S, C, work, out_rows, columns, sums * by_column[None, :])
+    else:
+        store_partial(P, S, C, work, out_rows, columns, sums)
+    return turn
