@@ -40,7 +40,8 @@ def hardware_name(device: torch.device) -> str:
     model = None
     with suppress(OSError):
         model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return f"{model[1] if model else platform.machine()}, {threads} thread{'s' * (threads > 1)}"
 
 
 def versions(device: torch.device) -> dict[str, str]:

@@ -22,6 +22,10 @@ class Cell:
     variant: str = ""
     note: str = ""
 
+    def __post_init__(self) -> None:
+        if self.status not in ("ok", "differs", "failed", "skipped"):
+            raise ValueError(f"status is {self.status!r}, expected ok, differs, failed or skipped")
+
 
 @dataclass
 class Row:

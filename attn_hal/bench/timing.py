@@ -16,6 +16,7 @@ from attn_hal.bench.workload import Workload
 
 GPU_REPEATS, CPU_REPEATS = 9, 11
 _LEAST_CALLS_PER_GRAPH = 8
+_SETTLING_SECONDS = 0.25
 
 Key = TypeVar("Key")
 # Given how many samples all contenders have taken, starts one more. What it returns reads the µs per call.
@@ -78,10 +79,20 @@ def sampler(calls: Sequence[Call], device: torch.device, capturable: bool = True
     return (_graph_sampler if capturable and device.type == "cuda" else _wall_sampler)(calls, device)
 
 
+def _settle_clocks(samplers: Sequence[Sampler]) -> None:
+    """Under load a GPU soon meets its power limit and slows. A median must not fall on either side of that."""
+    end = time.monotonic() + _SETTLING_SECONDS
+    while samplers and time.monotonic() < end:
+        for read in [sample(0) for sample in samplers]:
+            read()
+
+
 def interleave(samplers: Mapping[Key, Sampler], device: torch.device, repeats: int | None = None) -> dict[Key, float]:
     """Median µs per call. Contenders take turns in a rotating order, so that drift and heat fall on all alike."""
     keys = list(samplers)
     readers: dict[Key, list[Callable[[], float]]] = {key: [] for key in keys}
+    if device.type == "cuda":
+        _settle_clocks(list(samplers.values()))
     # The first round is a warm-up. Nothing is read until the end, so a GPU never waits for a launch.
     rounds = 1 + (repeats or (GPU_REPEATS if device.type == "cuda" else CPU_REPEATS))
     for turn in range(rounds * len(keys)):

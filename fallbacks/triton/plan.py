@@ -21,11 +21,8 @@ _MAX_SPLITS = 128
 _SHORT_TOKENS = 8
 # A program takes this many keys in less time than it takes to share them out.
 _SHORT_KEYS = 256
-# Starting a sequence costs as much as reading this many keys.
-_OVERHEAD_KEYS = 128
-_BRIEF_KEYS = 256
-_COMBINES = 1
-_COMBINERS = 8
+_INVARIANT_SHARE = 2
+_NUM = 4
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -133,10 +130,13 @@ class AttentionPlanner(Planner):
                 return [Step(kernel.launch, programs, sizes)]
             return self._split_and_combine(sizes, kernel, programs)
         if not self.invariant:
-            parts = _parts(sizes.sequences, lanes, kernel.capacity)
-            overhead = _ceil_div(_OVERHEAD_KEYS, kernel.tile.keys) if 4 * sizes.sequences > parts else 0
+            parts, even_parts = _parts(sizes.sequences, lanes, kernel.capacity)
+            # Starting a sequence stalls a program, which costs more where the core has no other.
+            overhead = (2 if kernel.capacity == self.target.cores else 1) * (4 * sizes.sequences > parts)
             min_share = _ceil_div(64 if few else 128, kernel.tile.keys)
-            schedule = schedule._replace(parts=parts, slots=2 * parts, min_share=min_share, overhead=overhead)
+            schedule = schedule._replace(
+                parts=parts, even_parts=even_parts, slots=2 * parts, min_share=min_share, overhead=overhead
+            )
             return self._split_and_combine(sizes._replace(schedule=schedule), kernel, parts * lanes)
         least_keys, max_splits = self._invariant_splits()
         min_share = _ceil_div(least_keys, kernel.tile.keys)
@@ -146,10 +146,12 @@ class AttentionPlanner(Planner):
         steps = []
         for first in range(0, sizes.sequences, at_once):
             count = min(at_once, sizes.sequences - first)
+            parts, even_parts = _parts(count, lanes, kernel.capacity)
             batch = schedule._replace(
                 first_sequence=first,
                 end_sequence=first + count,
-                parts=_parts(count, lanes, kernel.capacity),
+                parts=parts,
+                even_parts=even_parts,
                 slots=count * slots,
             )
             steps += self._split_and_combine(sizes._replace(schedule=batch), kernel, batch.parts * lanes)
@@ -160,12 +162,12 @@ class AttentionPlanner(Planner):
         # The cache's size may change with the batch.
         most_keys = self._most_keys(sizes._replace(k_capacity=UNBOUNDED) if self.invariant else sizes)
         most_pieces = 1 if self.invariant else MAX_CLUSTER.value
-        if Variant.BRIEF not in self._variants or most_keys > most_pieces * _BRIEF_KEYS:
+        if Variant.BRIEF not in self._variants or most_keys > most_pieces * _SHORT_KEYS:
             return None
         kernel, clusters = self._kernel(Variant.BRIEF), sizes.sequences * self.signature.kv_heads
         wanted = padded(_ceil_div(most_keys, kernel.tile.keys), least=1)
         pieces = min(most_pieces, wanted, padded(kernel.capacity // clusters // 2 + 1, least=1))
-        if most_keys > pieces * _BRIEF_KEYS:
+        if most_keys > pieces * _SHORT_KEYS:
             return None
         slots = sizes.sequences * pieces
         schedule = NO_SCHEDULE._replace(short_rows=short_rows, slot_rows=rows, sequence_slots=pieces, slots=slots)
@@ -182,13 +184,16 @@ class AttentionPlanner(Planner):
         if most_keys <= _SHORT_KEYS or (uniform and whole >= 0.75 * kernel.capacity and most_keys <= 2048):
             return 1
         pieces = min(kernel.capacity // whole, _ceil_div(most_keys, kernel.tile.keys), _MAX_SPLITS)
-        alone = sizes.sequences == 1 and pieces >= min(_parts(1, lanes, kernel.capacity), 8)
-        return pieces if alone or most_keys <= pieces * _SHORT_KEYS else 0
+        alone = sizes.sequences == 1 and pieces >= min(_parts(1, lanes, kernel.capacity)[0], 8)
+        fills = self.signature.op in SPARSE_OPS and pieces * whole >= 0.75 * kernel.capacity
+        return pieces if alone or fills or most_keys <= pieces * _SHORT_KEYS else 0
 
     def _invariant_splits(self) -> tuple[int, int]:
         """The fewest keys in a split and the most splits, from the signature alone."""
         floats = self.signature.heads * padded(self.signature.dim_v)
-        return min(max(floats // 8, 128), 4096), min(max((1 << 19) // floats, 4), _MAX_SPLITS)
+        return min(max(floats // 8 * min(self.signature.kv_heads, _INVARIANT_SHARE) * _NUM // 4, 128), 4096), min(
+            max((1 << 19) // floats, 4), _MAX_SPLITS
+        )
 
     def _slot_floats(self, rows: int) -> int:
         return self.signature.kv_heads * rows * (padded(self.signature.dim_v) + 2)
@@ -202,19 +207,19 @@ class AttentionPlanner(Planner):
         combine = self._kernel(Variant.COMBINE_DEEP if deep else Variant.COMBINE_WIDE)
         column_blocks = padded(signature.dim_v) // combine.tile.columns
         blocks = _ceil_div(schedule.slot_rows, combine.tile.rows) * signature.kv_heads * column_blocks
-        combiners = min(blocks, max(1, _COMBINERS * self.target.cores // sequences))
+        combiners = min(blocks, max(1, 8 * self.target.cores // sequences))
         sizes = sizes._replace(schedule=schedule._replace(combiners=combiners))
         floats = schedule.slots * self._slot_floats(schedule.slot_rows) + 2 * sequences
         return [
             Step(kernel.launch, programs, sizes, floats),
             Step(combine.launch, sequences * combiners, sizes, floats),
-        ][: 1 + _COMBINES]
+        ]
 
 
-def _parts(sequences: int, lanes: int, capacity: int) -> int:
-    """As many parts as fill the device, in a number that cuts an even batch at its seams where that costs little."""
+def _parts(sequences: int, lanes: int, capacity: int) -> tuple[int, int]:
+    """As many parts as fill the device, and a number that cuts an even batch at its seams if that costs little."""
     waves = next((n for n in (1, 2, 3) if n * capacity // lanes * lanes >= 0.85 * n * capacity), 4)
     most = max(1, min(waves * capacity // lanes, sequences * _MAX_SPLITS))
     seamless = most // sequences * sequences or sequences // _ceil_div(sequences, most)
     even = seamless % sequences == 0 or sequences % seamless == 0
-    return seamless if even and seamless >= 0.93 * most else most
+    return most, seamless if even and seamless >= 0.93 * most else most

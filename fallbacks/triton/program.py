@@ -63,6 +63,17 @@ class Program:
     registers: int | None = None
     dependent_launch: bool = False
 
+    def __post_init__(self) -> None:
+        _hash_callees_first(self.function)
+
+
+def _hash_callees_first(function: Any) -> None:
+    """Triton's key for a function depends on which callees it has hashed before, which defeats its disk cache."""
+    if getattr(function, "hash", "") is None:
+        for name in function.fn.__code__.co_names:
+            _hash_callees_first(function.fn.__globals__.get(name))
+        _ = function.cache_key
+
 
 @dataclass(frozen=True)
 class _Constants:

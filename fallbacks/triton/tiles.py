@@ -92,5 +92,5 @@ def combine_tile(signature: Signature, deep: bool) -> Tile:
     """Deep suits a few sequences in many splits; otherwise many sequences have a few each."""
     dim_v = padded(signature.dim_v)
     if deep:
-        return Tile(1, 128, 4, 1, columns=min(dim_v, 32))
-    return Tile(4, 8, 8 if dim_v > 256 else 4, 1, columns=dim_v)
+        return Tile(1, 128, 4, 1, columns=min(dim_v, 64), splits_across_threads=True)
+    return Tile(2 if dim_v > 256 else 4, 8, 4, 1, columns=dim_v)

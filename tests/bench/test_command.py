@@ -81,3 +81,8 @@ def test_a_bad_option_is_named_before_anything_runs(arguments, message):
 
 def test_a_suite_is_not_taken_for_a_saved_run(own_suite):
     assert "not a saved run" in bench("--load", own_suite[1]).stderr
+
+
+def test_a_saved_run_with_an_unknown_status_is_refused(own_suite, tmp_path):
+    (tmp_path / "run.json").write_text(bench(*own_suite, "--json").stdout.replace('"ok"', '"OK"'))
+    assert "status is 'OK'" in bench("--load", tmp_path / "run.json").stderr

@@ -1,6 +1,7 @@
 """Gluon kernels for Hopper, and the shapes that each takes. Anything else falls to the portable kernel."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -80,8 +81,11 @@ def prefill(signature: Signature) -> Choice:
     if not _copies_in_16_bytes(signature) or signature.kv_dtype.itemsize != 2 or dim > 256 or not 32 <= dim_v <= 256:
         return None
     keys = 128 if dim <= 192 and dim_v <= 128 else 64
-    stages = min((_SHARED_MEMORY - _PER_PROGRAM - 256 * dim) // (2 * keys * (dim + dim_v)), 3)
     run = math.gcd(signature.page_size or keys, keys)
     bulk_keys = run if run >= 16 and not (signature.page_size and Feature.LEFTPAD in signature.features) else 0
-    tile = Tile(128, keys, 4, stages, splits=False, persistent=True, bulk_keys=bulk_keys, registers=168, resident=1)
-    return prefill_attention, tile
+    # A third stage hides the page lookups. Per-thread copies would rather have that memory as L1 cache.
+    stages = 3 if signature.page_size and bulk_keys and max(dim, dim_v) <= 128 else 2
+    # With small heads the softmax sets the pace, and there are registers for a third consumer.
+    rows, registers = (192, 128) if bulk_keys and dim_v <= 64 and dim <= 128 else (128, 168)
+    tile = Tile(rows, keys, 4, stages, splits=False, persistent=True, registers=registers, resident=1)
+    return prefill_attention, replace(tile, bulk_keys=bulk_keys)

@@ -8,8 +8,15 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attn_hal.fallbacks.triton.hopper.columns import attend, make_buffers
-from attn_hal.fallbacks.triton.hopper.pipeline import GROUP_THREADS, block_count, columns_of, plan_lanes, rows_of
+from attn_hal.fallbacks.triton.hopper.columns import attend, load_block, make_buffers
+from attn_hal.fallbacks.triton.hopper.pipeline import (
+    GROUP_THREADS,
+    block_count,
+    columns_of,
+    look_up_block,
+    plan_lanes,
+    rows_of,
+)
 from attn_hal.fallbacks.triton.kernels.arguments import INF, MAX_CLUSTER, Value
 from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.kernels.results import (
@@ -21,7 +28,7 @@ from attn_hal.fallbacks.triton.kernels.results import (
     store_out,
 )
 from attn_hal.fallbacks.triton.kernels.schedule import Work, rows_work
-from attn_hal.fallbacks.triton.kernels.sequence import load_scales, load_sequence
+from attn_hal.fallbacks.triton.kernels.sequence import load_scales, load_sequence, row_capacity
 
 
 @gluon.jit
@@ -30,12 +37,16 @@ def _log2(power_of_two: Value) -> Value:
 
 
 @gluon.jit
+def _narrowed(whole: Value, origin: Value, high: Value, slot: Value) -> Value:
+    exists, seq, kv_head, first_row, _, low, _, shared_low, shared_high, _ = whole
+    return Work(exists, seq, kv_head, first_row, origin, low, high, shared_low, gl.minimum(shared_high, high), slot)
+
+
+@gluon.jit
 def _piece_of(C: gl.constexpr, whole: Value, ordinal: Value, pieces: Value, slot: Value) -> Value:
     grain = ((block_count(C, whole) + pieces - 1) >> _log2(pieces)) * C.tile.keys
     origin = whole.origin + ordinal * grain
-    high = gl.minimum(whole.high, origin + grain)
-    exists, seq, kv_head, first_row, _, low, _, shared_low, shared_high, _ = whole
-    return Work(exists, seq, kv_head, first_row, origin, low, high, shared_low, gl.minimum(shared_high, high), slot)
+    return _narrowed(whole, origin, gl.minimum(whole.high, origin + grain), slot)
 
 
 @gluon.jit
@@ -73,6 +84,10 @@ def brief_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     wait_for_previous_kernel(C)
     seq = load_sequence(P, S, C, index)
     rows = seq.q_len * C.group
+    # Most pieces are one block. Looking it up by the row's capacity does not wait for the length.
+    capacity = row_capacity(S, seq.cache_row) - seq.k_start
+    early = _narrowed(rows_work(S, C, seq, kv_head, 0), ordinal * C.tile.keys, capacity, index)
+    early_entries = look_up_block(P, S, C, early, 0)
     # A sequence with more rows than expected falls to the cluster's first program alone.
     shared = (pieces > 1) & (rows <= S.schedule.slot_rows)
     if (rows <= S.schedule.short_rows) & (shared | (ordinal == 0)):
@@ -81,6 +96,10 @@ def brief_attention(P: Value, S: Value, C: gl.constexpr) -> None:
             work = rows_work(S, C, seq, kv_head, first_row)
             if shared:
                 work = _piece_of(C, work, ordinal, pieces, index * pieces + ordinal)
+            entries = early_entries
+            if C.has_left_edge or work.origin != early.origin:
+                entries = look_up_block(P, S, C, work, 0)
+            load_block(P, S, C, buffers, work, 0, entries, turn)
             turn = attend(P, S, C, buffers, work, turn, True)
             if shared:
                 _join(P, S, C, work, ordinal, pieces)

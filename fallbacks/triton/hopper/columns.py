@@ -15,12 +15,12 @@ from attn_hal.fallbacks.triton.hopper.columns_fp8 import fp8_scores, fp8_sums, i
 from attn_hal.fallbacks.triton.hopper.pipeline import (
     GROUP_THREADS,
     block_count,
-    block_rows,
     columns_of,
     copy_layout,
     copy_rows,
     copy_spans,
     group_barrier,
+    locate_block,
     look_up_block,
     make_ring,
     mark_free,
@@ -75,27 +75,14 @@ def make_buffers(P: Value, C: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def key_lanes(P: Value, C: gl.constexpr) -> Value:
-    return rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
-
-
-@gluon.jit
 def load_block(
     P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
 ) -> None:
-    stage, lanes = wait_free(buffers.ring, turn), key_lanes(P, C)
-    rows, wanted = block_rows(S, C, work, block, lanes, entries, P.k, (S.k_outer, S.k_token, S.k_head))
-    copy_spans(C, buffers.keys[0], buffers.keys[1], stage, rows, wanted)
-    if not C.mla_conventions:
-        rows, _ = block_rows(S, C, work, block, lanes, entries, P.v, (S.v_outer, S.v_token, S.v_head))
-    copy_rows(buffers.keys[2].index(stage), rows, wanted, 0, C.dim_v)
+    k, v, wanted = locate_block(P, S, C, work, block, entries)
+    stage = wait_free(buffers.ring, turn)
+    copy_spans(C, buffers.keys[0], buffers.keys[1], stage, k, wanted)
+    copy_rows(buffers.keys[2].index(stage), v, wanted, 0, C.dim_v)
     ready_when_copied(buffers.ring, turn)
-
-
-@gluon.jit
-def _fetch_block(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, turn: Value) -> None:
-    if block < block_count(C, work):
-        load_block(P, S, C, buffers, work, block, look_up_block(P, S, C, work, block, key_lanes(P, C)), turn)
 
 
 @gluon.jit
@@ -161,14 +148,11 @@ def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_sca
 
 @gluon.jit
 def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, turn: Value, LOADS: gl.constexpr) -> Value:
-    """Do one piece of work and return the next turn. LOADS says that no producer fills the ring."""
+    """Do one piece of work and return the next turn. With LOADS, it loads each block after the first itself."""
     ROWS: gl.constexpr = C.tile.rows
     LAYOUT: gl.constexpr = product_layout(ROWS)
     # An FP8 cache's even and odd columns are summed apart.
     HEIGHT: gl.constexpr = C.dim_v_padded // (1 if C.kv_fp8 == "" else 2)
-    if LOADS:
-        for ahead in gl.static_range(C.tile.stages):
-            _fetch_block(P, S, C, buffers, work, ahead, turn + ahead)
     correction = _stage_queries(P, S, C, buffers, work, gl.SliceLayout(0, LAYOUT))
     k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
     rows = work.first_row + columns_of(ROWS, LAYOUT)
@@ -178,7 +162,8 @@ def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, tur
     totals, sums = gl.zeros([C.tile.keys, ROWS], gl.float32, LAYOUT), gl.zeros([HEIGHT, ROWS], gl.float32, LAYOUT)
     odd_sums = sums
     weights_buffer = buffers.weights.index(0).permute((1, 0))
-    for block in tl.range(block_count(C, work), disable_licm=LOADS):
+    # Hoisting would hold every product's descriptor in a register.
+    for block in tl.range(block_count(C, work), disable_licm=True):
         stage = wait_ready(buffers.ring, turn)
         scores = _scores(C, buffers, stage, k_scale, v_scale) * correction
         if C.has_softcap:
@@ -202,8 +187,8 @@ def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, tur
         else:
             sums, odd_sums = fp8_sums(C, values, buffers.weights.index(0), sums * decay, odd_sums * decay)
         mark_free(buffers.ring, turn)
-        if LOADS:
-            _fetch_block(P, S, C, buffers, work, block + C.tile.stages, turn + C.tile.stages)
+        if LOADS and block + 1 < block_count(C, work):
+            load_block(P, S, C, buffers, work, block + 1, look_up_block(P, S, C, work, block + 1), turn + 1)
         turn += 1
     factor = finish_work(P, S, C, work, rows, peak, gl.sum(totals, 0))
     if C.kv_fp8 != "":

@@ -15,17 +15,18 @@ from attn_hal.fallbacks.triton.hopper.pipeline import (
     GROUP_THREADS,
     PLAIN,
     block_count,
-    block_rows,
     columns_of,
     copy_layout,
     copy_rows,
     finish_copies,
+    locate_block,
     look_up_block,
     make_ring,
     mark_free,
     mark_ready,
     operand_buffers,
     plan_lanes,
+    prefetch_rows,
     product_layout,
     ready_when_copied,
     row_pieces,
@@ -129,37 +130,23 @@ def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Val
 
 
 @gluon.jit
-def _prefetch_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value, entries: Value) -> None:
-    """Bring a block to L2 while the one before it is widened. Registers hold only one."""
-    layout: gl.constexpr = copy_layout(P.k.dtype.element_ty)
-    lanes = rows_of(C.tile.keys, layout)
-    rows, wanted = block_rows(S, C, work, block, lanes, entries, P.v, (S.v_outer, S.v_token, S.v_head))
-    # Each of a row's eight threads takes one line.
-    WIDTH: gl.constexpr = PACKED_TOKEN_BYTES if C.packed_tokens else C.dim_v + C.dim * C.mla_conventions
-    one_each: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
-    rows = gl.convert_layout(gl.where(wanted, rows, P.v), gl.SliceLayout(1, one_each), assert_trivial=True)
-    lines = rows[:, None] + gl.minimum(columns_of(8, one_each) * 128, WIDTH - 1)[None, :]
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], gl.int32, False, 1)
-
-
-@gluon.jit
 def _load_keys(
-    P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
+    P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, ahead: Value, turn: Value
 ) -> Value:
-    """Load one block, and return the next one's table entries."""
+    """Load one block. `ahead` is its rows and the next one's table entries; the same is returned for the next."""
     WIDENS: gl.constexpr = P.k.dtype.element_ty.primitive_bitwidth == 8
-    lanes = rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
-    k, wanted = block_rows(S, C, work, block, lanes, entries, P.k, (S.k_outer, S.k_token, S.k_head))
-    v = k
-    if not C.mla_conventions:
-        v, _ = block_rows(S, C, work, block, lanes, entries, P.v, (S.v_outer, S.v_token, S.v_head))
+    located, entries = ahead
+    k, v, wanted = located
     if WIDENS:
         narrow = _load_narrow(C, k + C.score_offset, v, wanted, C.packed_tokens)
-    upcoming = look_up_block(P, S, C, work, block + 1, lanes)
+    located = locate_block(P, S, C, work, block + 1, entries)
+    entries = look_up_block(P, S, C, work, block + 2)
+    if WIDENS:
+        # Registers hold only one block, so the next can come no nearer than L2 while this one is widened.
+        BYTES: gl.constexpr = PACKED_TOKEN_BYTES if C.packed_tokens else C.dim_v + C.dim * C.mla_conventions
+        prefetch_rows(located[1], located[2], BYTES)
     stage = wait_free(buffers.key_ring, turn)
     if WIDENS:
-        if C.tile.tune & 1 == 0:
-            _prefetch_block(P, S, C, work, block + 1, upcoming)
         FORMAT: gl.constexpr = "e4m3fn" if C.packed_tokens else C.kv_fp8
         _store_widened(C, buffers.k.index(stage), buffers.v.index(stage), narrow, FORMAT, C.packed_tokens)
     else:
@@ -169,20 +156,20 @@ def _load_keys(
         buffers.missing.index(stage).store(gl.where(wanted, 0.0, -INF))
     ready_when_copied(buffers.key_ring, turn)
     mark_ready(buffers.key_ring, turn)
-    return upcoming
+    return located, entries
 
 
 @gluon.jit
 def _produce(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
-    lanes = rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
-    WIDENS: gl.constexpr = P.k.dtype.element_ty.primitive_bitwidth == 8
     q_turn, turn = gl.to_tensor(0), gl.to_tensor(0)
     while tl.condition(has_work(S, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.exists:
-            entries = look_up_block(P, S, C, work, 0, lanes)
-            for block in tl.range(block_count(C, work), disable_licm=WIDENS):
-                entries = _load_keys(P, S, C, buffers, work, block, entries, turn)
+            first = look_up_block(P, S, C, work, 0)
+            ahead = locate_block(P, S, C, work, 0, first), look_up_block(P, S, C, work, 1)
+            # Hoisting would spill registers.
+            for block in tl.range(block_count(C, work), disable_licm=True):
+                ahead = _load_keys(P, S, C, buffers, work, block, ahead, turn)
                 turn += 1
                 # The first stage comes free before the queries do.
                 if block == 0:
@@ -304,7 +291,7 @@ def latent_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     )
     wait_for_previous_kernel(C)
     cursor = first_cursor(P, S, C, plan_lanes())
-    PRODUCER: gl.constexpr = (128 if C.tile.tune & 2 else 144) if P.k.dtype.element_ty.primitive_bitwidth == 8 else 88
+    PRODUCER: gl.constexpr = 144 if P.k.dtype.element_ty.primitive_bitwidth == 8 else 88
     gl.warp_specialize(
         [
             (_lead, (P, S, C, buffers, cursor)),
@@ -312,5 +299,5 @@ def latent_attention(P: Value, S: Value, C: gl.constexpr) -> None:
             (_produce, (P, S, C, buffers, cursor)),
         ],
         [4, 4],
-        [(168 if PRODUCER == 128 else 160) if PRODUCER > 88 else 184, PRODUCER],
+        [160 if PRODUCER > 88 else 184, PRODUCER],
     )

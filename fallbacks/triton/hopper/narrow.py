@@ -3,10 +3,11 @@
 A producer keeps the cache streaming across the ends of sequences, and one consumer attends to it.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attn_hal.fallbacks.triton.hopper.columns import attend, key_lanes, load_block, make_buffers
+from attn_hal.fallbacks.triton.hopper.columns import attend, load_block, make_buffers
 from attn_hal.fallbacks.triton.hopper.pipeline import block_count, finish_copies, look_up_block, plan_lanes
 from attn_hal.fallbacks.triton.kernels.arguments import Value
 from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
@@ -17,12 +18,12 @@ from attn_hal.fallbacks.triton.kernels.schedule import first_cursor, has_work, t
 @gluon.jit
 def _produce(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
     turn = gl.to_tensor(0)
-    while has_work(S, cursor):
+    while tl.condition(has_work(S, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.exists:
-            entries = look_up_block(P, S, C, work, 0, key_lanes(P, C))
+            entries = look_up_block(P, S, C, work, 0)
             for block in range(block_count(C, work)):
-                upcoming = look_up_block(P, S, C, work, block + 1, key_lanes(P, C))
+                upcoming = look_up_block(P, S, C, work, block + 1)
                 load_block(P, S, C, buffers, work, block, entries, turn)
                 entries, turn = upcoming, turn + 1
     clear_tokens_outside_sequences(P, S, C, plan_lanes())
@@ -32,7 +33,7 @@ def _produce(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value)
 @gluon.jit
 def _consume(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
     turn = gl.to_tensor(0)
-    while has_work(S, cursor):
+    while tl.condition(has_work(S, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.exists:
             turn = attend(P, S, C, buffers, work, turn, False)
@@ -43,7 +44,4 @@ def narrow_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     buffers = make_buffers(P, C)
     wait_for_previous_kernel(C)
     cursor = first_cursor(P, S, C, plan_lanes())
-    PRODUCER: gl.constexpr = min(C.tile.registers // 16 * 8 + 16, 80)
-    gl.warp_specialize(
-        [(_consume, (P, S, C, buffers, cursor)), (_produce, (P, S, C, buffers, cursor))], [4], [PRODUCER]
-    )
+    gl.warp_specialize([(_consume, (P, S, C, buffers, cursor)), (_produce, (P, S, C, buffers, cursor))], [4], [80])

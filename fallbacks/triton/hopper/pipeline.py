@@ -1,7 +1,7 @@
 """Shared memory that producer warps fill and consumer warps drain, stage by stage.
 
-Copies are per-thread and asynchronous, not bulk ones: they follow a page table of any page size, put zeros in place
-of keys that may hold NaN, and need no descriptor built on the host.
+These copies are per thread and asynchronous: they follow a page table of any page size, and put zeros in place of keys
+that may hold NaN.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +14,6 @@ from attn_hal.fallbacks.triton.kernels.arguments import PLAN_WIDTH, Value
 from attn_hal.fallbacks.triton.kernels.sequence import is_slot, load_pages, locate_keys
 
 GROUP_THREADS = gl.constexpr(128)
-# A vector that every thread of a warp group holds one element of, or all of if it has one.
-LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.7 renamed it.
 
@@ -116,9 +114,9 @@ def operand_buffers(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr
 
 
 @gluon.constexpr_function
-def copy_layout(dtype: Any) -> Any:
+def copy_layout(dtype: Any, warps: Any = 4) -> Any:
     """Eight threads move 128 bytes of a row."""
-    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0])
+    return gl.BlockedLayout([1, 128 // dtype.primitive_bitwidth], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.constexpr_function
@@ -159,6 +157,18 @@ def copy_rows(buffer: Value, rows: Value, wanted: Value, START: gl.constexpr, EN
 
 
 @gluon.jit
+def prefetch_rows(rows: Value, wanted: Value, BYTES: gl.constexpr) -> None:
+    """Start the wanted rows, of at most 1 KiB, on their way to the L2 cache. A row's eight threads take a line each."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
+    rows = gl.convert_layout(rows.to(gl.int64), gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+    wanted = gl.convert_layout(wanted, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+    offsets = columns_of(8, layout)[None, :] * 128
+    code: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
+    operands = [rows + offsets, (wanted & (offsets < BYTES)).to(gl.int32)]
+    gl.inline_asm_elementwise(code, "=r,l,r", operands, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def copy_spans(C: gl.constexpr, head: Value, tail: Value, stage: Value, rows: Value, wanted: Value) -> None:
     """The one or two spans of q or k."""
     copy_rows(head.index(stage), rows + C.score_offset, wanted, 0, C.dim)
@@ -173,7 +183,12 @@ def block_count(C: gl.constexpr, work: Value) -> Value:
 
 
 @gluon.jit
-def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value, lanes: Value) -> Value:
+def _block_keys(P: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
+    return work.origin + block * C.tile.keys + rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
+
+
+@gluon.jit
+def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
     """A block's table entries. Ask a block ahead, to hide the wait."""
     start = work.origin + block * C.tile.keys
     if C.page_size == 0:
@@ -181,18 +196,18 @@ def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value
     elif C.tile_in_one_page:
         entries = load_pages(P, S, C, work.seq, start, start < work.high)
     else:
-        entries = load_pages(P, S, C, work.seq, start + lanes, start + lanes < work.high)
+        keys = _block_keys(P, C, work, block)
+        entries = load_pages(P, S, C, work.seq, keys, keys < work.high)
     return entries
 
 
 @gluon.jit
-def block_rows(
-    S: Value, C: gl.constexpr, work: Value, block: Value, lanes: Value, entries: Value, cache: Value, strides: Value
-) -> Value:
-    """Where each key of a block starts in a cache with these (outer, token, head) strides, and whether to read it."""
-    keys = work.origin + block * C.tile.keys + lanes
+def locate_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value, entries: Value) -> Value:
+    """Where each key of a block starts in K and in V, and whether to read it."""
+    keys, kv_head = _block_keys(P, C, work, block), work.kv_head.to(gl.int64)
     wanted = is_slot(S, C, entries) if C.sparse else keys < work.high
     if C.has_left_edge and C.block_alignment > 1:
         wanted &= keys >= work.low
     outer, token = locate_keys(S, C, work.seq, keys, entries)
-    return cache + work.kv_head.to(gl.int64) * strides[2] + outer * strides[0] + token * strides[1], wanted
+    k = P.k + kv_head * S.k_head + outer * S.k_outer + token * S.k_token
+    return k, k if C.mla_conventions else P.v + kv_head * S.v_head + outer * S.v_outer + token * S.v_token, wanted

@@ -92,6 +92,7 @@ class Schedule(NamedTuple):
     slot_rows: Value  # rows that a scratch slot holds; a sequence with more is not split
     row_tiles: Value  # programs that share a KV head's rows
     parts: Value  # equal shares of the keys; 0 cuts every sequence into `sequence_slots` even pieces instead
+    even_parts: Value  # fewer, which cut a batch of equal lengths at its seams
     min_share: Value  # key blocks; in batch-invariant mode, the least in a split
     overhead: Value  # what starting a sequence costs, in key blocks
     max_splits: Value  # batch-invariant mode only
@@ -119,10 +120,10 @@ class Tile:
     persistent: bool = False  # a program takes tile after tile
     prefetch_pages: bool = True
     bulk_keys: int = 0  # keys in one copy of the bulk copy engine; 0 where it is not used
-    tune: int = 0
     registers: int | None = None
     resident: int = 4  # the most programs worth running on one core
     columns: int = 0  # the combine kernel only
+    splits_across_threads: bool = False  # the same; otherwise each thread takes its columns from every split
 
 
 @dataclass(frozen=True)

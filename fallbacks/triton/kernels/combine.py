@@ -17,32 +17,66 @@ from attn_hal.fallbacks.triton.kernels.sequence import load_scales, load_sequenc
 
 
 @triton.jit
+def _load_split(P: Value, S: Value, C: tl.constexpr, place: Value, splits: Value, split: Value) -> Value:
+    """Where the sums of these splits lie, whether they exist, and their peaks and totals."""
+    kv_head, rows, wanted = place
+    first_slot, second_slot, count = splits
+    slot, exists = tl.where(split == 0, first_slot, second_slot + split - 1), (split < count) & wanted
+    stats = partial_stats(P, S, C, slot, kv_head, rows)
+    peaks, totals = tl.load(stats, mask=exists, other=-INF), tl.load(stats + 1, mask=exists, other=0.0)
+    return partial_sums(P, S, C, slot, kv_head, rows), exists, peaks, totals
+
+
+@triton.jit
+def _fold_across_threads(
+    P: Value, S: Value, C: tl.constexpr, place: Value, columns: Value, splits: Value, first: Value, peak: Value
+) -> Value:
+    """The sums and total of `tile.keys` splits of one row, against a new peak."""
+    sums, exists, peaks, totals = _load_split(P, S, C, place, splits, first + tl.arange(0, C.tile.keys)[:, None])
+    sums = tl.load(sums + columns, mask=exists, other=0.0)
+    peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
+    weights = tl.exp2(peaks - finite_peak(peak))
+    return tl.sum(sums * weights, 0, keep_dims=True), tl.sum(totals * weights, 0, keep_dims=True), peak
+
+
+@triton.jit
+def _fold_in_threads(
+    P: Value, S: Value, C: tl.constexpr, place: Value, columns: Value, splits: Value, first: Value, peak: Value
+) -> Value:
+    """The same for several rows. All loads start at once, and nothing passes between threads."""
+    parts = ()
+    for split in tl.static_range(C.tile.keys):
+        sums, exists, peaks, totals = _load_split(P, S, C, place, splits, first + split)
+        parts += ((tl.load(sums + columns, mask=exists, other=0.0), peaks, totals),)
+        peak = tl.maximum(peak, peaks)
+    weighted, total = tl.zeros_like(parts[0][0]), tl.zeros_like(peak)
+    for split in tl.static_range(C.tile.keys):
+        weight = tl.exp2(parts[split][1] - finite_peak(peak))
+        weighted, total = weighted + parts[split][0] * weight, total + parts[split][2] * weight
+    return weighted, total, peak
+
+
+@triton.jit
 def _combine_block(P: Value, S: Value, C: tl.constexpr, seq: Value, block: Value, splits: Value) -> None:
     """A block is `tile.rows` rows by `tile.columns` columns of one KV head. It takes `tile.keys` splits at a time."""
     ROWS: tl.constexpr = C.tile.rows
     COLUMNS: tl.constexpr = C.tile.columns
-    first_slot, second_slot, count = splits
     column_block, block = block % (C.dim_v_padded // COLUMNS), block // (C.dim_v_padded // COLUMNS)
-    kv_head, rows = block % C.kv_heads, block // C.kv_heads * ROWS + tl.arange(0, ROWS)
-    columns, wanted = column_block * COLUMNS + tl.arange(0, COLUMNS), rows < seq.q_len * C.group
+    kv_head, rows = block % C.kv_heads, block // C.kv_heads * ROWS + tl.arange(0, ROWS)[:, None]
+    columns, wanted = column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :], rows < seq.q_len * C.group
     _, _, v_descale = load_scales(P, S, C, seq, kv_head)
-    weighted, total = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS], tl.float32)
-    peak = total - INF
-    for first in range(0, count, C.tile.keys):
-        split = first + tl.arange(0, C.tile.keys)[:, None]
-        slots, exists = tl.where(split == 0, first_slot, second_slot + split - 1), (split < count) & wanted[None, :]
-        stats = partial_stats(P, S, C, slots, kv_head, rows[None, :])
-        sums = partial_sums(P, S, C, slots, kv_head, rows[None, :])[:, :, None] + columns[None, None, :]
-        sums = tl.load(sums, mask=exists[:, :, None], other=0.0)
-        peaks, totals = tl.load(stats, mask=exists, other=-INF), tl.load(stats + 1, mask=exists, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(peaks, 0))
-        base = finite_peak(new_peak)
-        weights, decay = tl.exp2(peaks - base[None, :]), tl.exp2(peak - base)
-        weighted = weighted * decay[:, None] + tl.sum(sums * weights[:, :, None], 0)
-        peak, total = new_peak, total * decay + tl.sum(totals * weights, 0)
+    weighted, total = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
+    peak, place = total - INF, (kv_head, rows, wanted)
+    for first in range(0, splits[2], C.tile.keys):
+        if C.tile.splits_across_threads:
+            more_weighted, more_total, new_peak = _fold_across_threads(P, S, C, place, columns, splits, first, peak)
+        else:
+            more_weighted, more_total, new_peak = _fold_in_threads(P, S, C, place, columns, splits, first, peak)
+        decay = tl.exp2(peak - finite_peak(new_peak))
+        weighted, total, peak = weighted * decay + more_weighted, total * decay + more_total, new_peak
     factor = finish_rows(P, S, C, seq, kv_head, rows, wanted & (column_block == 0), peak, total) * v_descale
-    pointers = out_rows(P, S, C, seq, kv_head, rows)[:, None] + columns[None, :]
-    tl.store(pointers, weighted * factor[:, None], mask=wanted[:, None] & (columns[None, :] < C.dim_v))
+    pointers = out_rows(P, S, C, seq, kv_head, rows) + columns
+    tl.store(pointers, weighted * factor, mask=wanted & (columns < C.dim_v))
 
 
 @triton.jit

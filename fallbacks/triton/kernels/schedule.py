@@ -79,7 +79,9 @@ def _start_of_part(P: Value, S: Value, C: tl.constexpr, lanes: Value) -> Value:
         total = _total(first_costs)
         for base in range(plan.first_sequence + PLAN_WIDTH, plan.end_sequence, PLAN_WIDTH):
             total += _total(_costs(P, S, C, base + lanes))
-        parts = clamp(total // plan.min_share, 1, plan.parts)
+        looks_even = total % (plan.end_sequence - plan.first_sequence) == 0
+        most = total if C.batch_invariant else total // plan.min_share
+        parts = clamp(most, 1, tl.where(looks_even, plan.even_parts, plan.parts))
         share, rest = total // parts, total % parts
         position = part * share + part * rest // parts
         end = tl.where(part < parts, (part + 1) * share + (part + 1) * rest // parts, 0)
