@@ -92,7 +92,7 @@ def _cached_calls(
     q: Tensor, k: Tensor, v: Tensor, append: bool, options: dict[str, Any]
 ) -> Iterator["functools.partial[Any]"]:
     """Batched and packed queries on a paged cache."""
-    cache = {"page_table": _ints(q, _BATCH, 1), "cache_seqlens": _ints(q, _BATCH), "causal": True}
+    cache: dict[str, Any] = {"page_table": _ints(q, _BATCH, 1), "cache_seqlens": _ints(q, _BATCH), "causal": True}
     call = functools.partial(flash_attn.flash_attn_with_kvcache, k_cache=k, v_cache=v, **cache)
     for packed in (False, True):
         form = {"q": q} | options

@@ -76,7 +76,7 @@ def refusals_of(name: str, signature: Signature, named: bool = True) -> list[str
 
 def resolve(signature: Signature, policy: Policy) -> Explanation:
     named = policy.named(signature.op)
-    refusals = {}
+    refusals: dict[str, list[str]] = {}
     for name in named or registry.default_order():
         disabled = name in policy.disabled
         reasons = [DISABLED] if disabled else refusals_of(name, signature, bool(named))

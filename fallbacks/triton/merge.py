@@ -28,8 +28,12 @@ class MergeFacts:
     unit_rows: bool
 
 
+def _tensors(request: MergeRequest) -> tuple[Any, ...]:
+    return request[:MERGE_TENSORS]
+
+
 def merge_program(request: MergeRequest) -> Program:
-    tensors, (_, heads, dim) = request[:MERGE_TENSORS], request.v_a.shape
+    tensors, (_, heads, dim) = _tensors(request), request.v_a.shape
     unit_rows = all(has_unit_rows(v) and is_aligned(v) for v in tensors[::2])
     aligned = [unit_rows and tensor.dim() == 3 for tensor in tensors]
     pointers = tuple(pointer_type(tensor.dtype, is_so) for tensor, is_so in zip(tensors, aligned, strict=True))
@@ -54,11 +58,11 @@ class MergePlanner(Planner):
         launch, programs = load_program(program, self.target).launch, -(-rows // program.arguments[2].rows)
         strides = tuple(
             tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            for tensor in request[:MERGE_TENSORS]
+            for tensor in _tensors(request)
         )
 
         def merge(request: MergeRequest, stream: int) -> tuple[Any, ...]:
-            launch(programs, stream, tuple(t.data_ptr() for t in request[:MERGE_TENSORS]), (rows, strides), None)
+            launch(programs, stream, tuple(t.data_ptr() for t in _tensors(request)), (rows, strides), None)
             return request.v_merged, request.s_merged
 
         return on_stream(self.target, merge)

@@ -21,8 +21,6 @@ _MAX_SPLITS = 128
 _SHORT_TOKENS = 8
 # A program takes this many keys in less time than it takes to share them out.
 _SHORT_KEYS = 256
-_INVARIANT_SHARE = 2
-_NUM = 4
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -191,9 +189,9 @@ class AttentionPlanner(Planner):
     def _invariant_splits(self) -> tuple[int, int]:
         """The fewest keys in a split and the most splits, from the signature alone."""
         floats = self.signature.heads * padded(self.signature.dim_v)
-        return min(max(floats // 8 * min(self.signature.kv_heads, _INVARIANT_SHARE) * _NUM // 4, 128), 4096), min(
-            max((1 << 19) // floats, 4), _MAX_SPLITS
-        )
+        # A split's partial results should stay small beside its keys. Several KV heads fill the device by themselves.
+        least_keys = floats // (8 if self.signature.kv_heads == 1 else 4)
+        return min(max(least_keys, 128), 4096), min(max((1 << 19) // floats, 4), _MAX_SPLITS)
 
     def _slot_floats(self, rows: int) -> int:
         return self.signature.kv_heads * rows * (padded(self.signature.dim_v) + 2)

@@ -103,7 +103,9 @@ def compile_program(program: Program, target: Target) -> Any:
         options |= {"maxnreg": program.registers, "launch_pdl": program.dependent_launch}
     source_type = ASTSource
     if target.gluon and program.function.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource as source_type
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
     source = source_type(program.function, signature, constants, attributes)
     with compiler_lock:
         return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)

@@ -93,4 +93,7 @@ def combine_tile(signature: Signature, deep: bool) -> Tile:
     dim_v = padded(signature.dim_v)
     if deep:
         return Tile(1, 128, 4, 1, columns=min(dim_v, 64), splits_across_threads=True)
+    if Feature.BATCH_INVARIANT in signature.features:
+        # That mode can't choose the deep kernel by the batch, so this one takes more splits at a time.
+        return Tile(min(512 // dim_v, 4), 16, 4, 1, columns=dim_v)
     return Tile(2 if dim_v > 256 else 4, 8, 4, 1, columns=dim_v)

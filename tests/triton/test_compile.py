@@ -39,6 +39,7 @@ KERNELS = {
     "decode-fnuz": (replace(GQA, dtype=torch.float8_e4m3fnuz, descales="qkv"), Variant.FEW_ROWS),
     "sparse-decode": (Sparse(heads=64, cache_dtype=torch.uint8), Variant.MANY_ROWS),
     "sparse-prefill": (Sparse(prefill=True, heads=64), Variant.PREFILL),
+    "extend-64": (replace(GQA, dim=64), Variant.PREFILL),
     "combine-deep": (LATENT, Variant.COMBINE_DEEP),
     "combine-wide": (EVERY_MASK, Variant.COMBINE_WIDE),
     "reset": (GQA, Variant.RESET),
@@ -77,9 +78,9 @@ def test_hopper_kernels_overlap_their_products():
     target = TARGETS["sm_90"]
     if not target.gluon:
         pytest.skip("the Hopper kernels are not used with this Triton")
-    for kernel in ("decode", "prefill-192", "mla", "mla-e4m3"):
-        spec, variant = KERNELS[kernel]
+    hopper_only = [(GQA, Variant.BRIEF), (replace(GQA, page_size=1), Variant.PREFILL)]
+    for spec, variant in [*map(KERNELS.get, ("decode", "prefill-192", "extend-64", "mla", "mla-e4m3")), *hopper_only]:
         program = program_for(variant, _request(spec)[1], target)
         assert program.function.is_gluon()
         code = compile_program(program, target).asm["sass"]
-        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA"), kernel
+        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA"), (spec, variant)

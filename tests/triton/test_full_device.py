@@ -9,7 +9,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attn_hal.conformance import Attention, Sparse, compare
+import attn_hal
+from attn_hal.conformance import Attention, Sparse, compare, verify
 from attn_hal.conformance.attention import MLA, VARLEN
 from attn_hal.hal.dispatch import request_of
 
@@ -41,6 +42,16 @@ CASES = {
     "decode-fp8-cache": _skewed(replace(GQA, cache_dtype=E5M2, descales="kv", page_size=1), 100, 1, 3000),
     "prefill-192": _skewed(replace(GQA, function=VARLEN, page_size=None, dim=192, dim_v=128), 20, 700, 1500),
     "prefill-256": _skewed(replace(GQA, dim=256, dtype=torch.float16, softcap=9.0, window=(333, 0)), 20, 400, 1500),
+    "prefill-64": _skewed(replace(GQA, function=VARLEN, page_size=None, dim=64, causal=False), 20, 700, 1500),
+    "prefill-sharp": _skewed(replace(GQA, dtype=torch.float16, scale=0.7, page_size=64), 6, 500, 4000),
+    "extend-80-window": _skewed(replace(GQA, dim=80, page_size=48, window=(500, 0), freed_pages=True), 20, 300, 3000),
+    "extend-96-chunks": _skewed(replace(GQA, dim=96, page_size=32, chunk=700), 20, 300, 3000),
+    "extend-leftpad": _skewed(replace(GQA, page_size=None, batch_idx=True, leftpad=(77, 0, 5, 300)), 4, 900, 3000),
+    "extend-pages-of-1": _skewed(replace(GQA, page_size=1), 20, 400, 2000),
+    "short-decode": replace(GQA, q_lens=(1, 2, 0, 1), k_lens=(1900, 700, 9, 0), sinks=torch.float32),
+    "short-decode-wrong-hint": replace(GQA, q_lens=(1, 9, 1), k_lens=(900, 700, 5), max_seqlen="wrong"),
+    "short-decode-fp8": replace(GQA, k_lens=(37, 1, 500), cache_dtype=E4M3, descales="kv", page_size=3),
+    "short-mla": replace(LATENT, k_lens=(37, 0, 900)),
     "mla": _skewed(LATENT, 70, 1, 3000),
     "mla-fp8": _skewed(replace(LATENT, dtype=E4M3, descales="qk"), 70, 1, 3000),
     "mla-many-heads": _skewed(replace(LATENT, heads=72), 40, 2, 2000),
@@ -63,3 +74,10 @@ def test_matches_the_oracle_and_repeats(name, kernels):
     first, *others = (kernel(request) for _ in range(20))
     compare(call, first)
     assert all(torch.equal(first[0], other[0]) for other in others)
+
+
+def test_prefill_on_a_cache_shared_by_stride_zero():
+    call = replace(GQA, page_size=None, q_lens=(300,) * 5, k_lens=(700,) * 5).build("cuda")
+    shared = {name: call.arguments[name][:1].expand_as(call.arguments[name]) for name in ("k_cache", "v_cache")}
+    with attn_hal.use("triton"):
+        verify(call.replace(**shared))

@@ -34,7 +34,7 @@ def asked_for(monkeypatch):
     """The programs that the planners load. Only the planning matters here, so none is launched."""
     programs = set()
 
-    def load(wanted, target):
+    def load(wanted, target, cluster=1):
         programs.add(wanted)
         return replace(program.load_program(wanted, target), launch=lambda *arguments: None)
 

@@ -61,7 +61,8 @@ def _join(P: Value, S: Value, C: gl.constexpr, work: Value, ordinal: Value, piec
         pair = first + rows_of(GROUP_THREADS, LAYOUT)[:, None]
         rows, columns = pair // PAIRS, pair % PAIRS * 2 + columns_of(2, LAYOUT)[None, :]
         wanted = rows < work.seq.q_len * C.group
-        parts, peak = (), gl.full(rows.shape, -INF, gl.float32, LAYOUT)
+        parts: Value = ()
+        peak = gl.full(rows.shape, -INF, gl.float32, LAYOUT)
         for piece in gl.static_range(MAX_CLUSTER):
             slot, exists = work.seq.batch * pieces + piece, wanted & (piece < pieces)
             stats = partial_stats(P, S, C, slot, work.kv_head, rows)

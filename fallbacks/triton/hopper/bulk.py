@@ -41,7 +41,7 @@ class Source(NamedTuple):
 def describe(
     C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, buffers: Value, ring: Value
 ) -> Value:
-    descriptors = ()
+    descriptors: Value = ()
     for span in gl.static_range(len(buffers)):
         descriptors += (_descriptor(C, cache, strides, COLUMNS, min(buffers[span].shape[2], _STRIP)),)
     return Source(cache, strides, descriptors, buffers, ring)
@@ -63,7 +63,7 @@ def _page_of(P: Value, S: Value, C: gl.constexpr, work: Value, key: Value) -> Va
 @gluon.jit
 def _look_up_runs(P: Value, S: Value, C: gl.constexpr, work: Value, start: Value) -> Value:
     """The page of each run of `bulk_keys` keys in a block."""
-    entries = ()
+    entries: Value = ()
     for first in gl.static_range(0, C.tile.keys, C.tile.bulk_keys):
         key = start + first
         entries += (key if C.page_size == 0 else load_pages(P, S, C, work.seq, key, key < work.seq.k_len),)

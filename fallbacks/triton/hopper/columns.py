@@ -66,7 +66,8 @@ def make_buffers(P: Value, C: gl.constexpr) -> Value:
     WIDE: gl.constexpr = STORED if C.kv_fp8 == "" else gl.float16
     QUERY: gl.constexpr = STORED if _multiplies_fp8(C) else WIDE
     WIDTHS: gl.constexpr = _span_widths(C)
-    queries, keys = (), ()
+    queries: Value = ()
+    keys: Value = ()
     for span in gl.static_range(3):
         queries += (operand_buffers(QUERY, 1, C.tile.rows, WIDTHS[span]),)
         keys += (operand_buffers(STORED, C.tile.stages, C.tile.keys, C.dim_v_padded if span == 2 else WIDTHS[span]),)
@@ -93,7 +94,8 @@ def _stage_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Va
     wanted = rows < work.seq.q_len * C.group
     q = P.q + C.score_offset + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
     qv = P.qv + query_offsets(C, work.seq, work.kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
-    spans, largest = (), gl.zeros_like(rows).to(gl.float32)
+    spans: Value = ()
+    largest = gl.zeros_like(rows).to(gl.float32)
     for span in gl.static_range(3):
         if WIDTHS[span] == 0:
             spans += (largest,)

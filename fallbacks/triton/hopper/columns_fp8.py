@@ -60,12 +60,13 @@ def fp8_scores(C: gl.constexpr, keys: Value, queries: Value, scores: Value) -> V
         COLUMNS: gl.constexpr = keys.shape[1]
         WIDTH: gl.constexpr = min(COLUMNS, _KEY_COLUMNS_AT_ONCE)
         OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(C.tile.rows), 2)
+        in_flight: Value = ()
         for first in gl.static_range(0, COLUMNS, WIDTH):
             low, high = _widen(C, _as_pairs(keys).slice(first // 2, WIDTH // 2, 1).load(OPERAND), "")
             wide = gl.join(low, high).reshape([KEYS, WIDTH // 32, 16, 2]).permute((0, 1, 3, 2)).reshape([KEYS, WIDTH])
             wide = gl.convert_layout(wide, OPERAND, assert_trivial=True)
             if first > 0:
-                scores, in_flight = warpgroup_mma_wait(0, deps=[scores, in_flight])  # noqa: F821
+                scores, in_flight = warpgroup_mma_wait(0, deps=[scores, in_flight])
             scores = warpgroup_mma(wide, queries.slice(first, WIDTH, 1).permute((1, 0)), scores, is_async=True)
             in_flight = wide
         scores, in_flight = warpgroup_mma_wait(0, deps=[scores, in_flight])
@@ -77,10 +78,11 @@ def fp8_sums(C: gl.constexpr, values: Value, weights: Value, even_sums: Value, o
     """Add `values.T @ weights.T`: its even rows to one sum, its odd rows to the other."""
     KEYS: gl.constexpr = min(values.shape[0], 8192 // values.shape[1])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(C.tile.rows), 2)
+    in_flight: Value = ()
     for first in gl.static_range(0, C.tile.keys, KEYS):
         even, odd = _widen(C, _as_pairs(values).slice(first, KEYS, 0).permute((1, 0)).load(OPERAND), "0x3120")
         if first > 0:
-            even_sums, odd_sums, _, _ = warpgroup_mma_wait(0, deps=[even_sums, odd_sums, in_flight[0], in_flight[1]])  # noqa: F821
+            even_sums, odd_sums, _, _ = warpgroup_mma_wait(0, deps=[even_sums, odd_sums, in_flight[0], in_flight[1]])
         some_weights = weights.slice(first, KEYS, 1).permute((1, 0))
         even_sums = warpgroup_mma(even, some_weights, even_sums, is_async=True)
         odd_sums = warpgroup_mma(odd, some_weights, odd_sums, is_async=True)

@@ -85,7 +85,8 @@ def _load_piece(rows: Value, wanted: Value, START: gl.constexpr, WIDTH: gl.const
 @gluon.jit
 def _load_narrow(C: gl.constexpr, rope_rows: Value, latent_rows: Value, wanted: Value, PACKED: gl.constexpr) -> Value:
     """FP8 rows in registers: the rotary part, the latent's pieces, and those pieces' scales."""
-    pieces, scales = (), ()
+    pieces: Value = ()
+    scales: Value = ()
     for piece in gl.static_range(_PIECES):
         pieces += (_load_piece(latent_rows, wanted, piece * _PIECE, _PIECE, C.dim_v),)
         if PACKED:

@@ -83,7 +83,8 @@ def _send_note(buffers: Value, count: Value, note: Value) -> None:
 @gluon.jit
 def receive_note(buffers: Value, count: Value) -> Value:
     """The sequence, KV head and first row of this program's tile number `count`. After the last, the row is -1."""
-    first, note = wait_ready(buffers.note_ring, count) * 3, ()
+    first = wait_ready(buffers.note_ring, count) * 3
+    note: Value = ()
     for field in gl.static_range(3):
         note += (buffers.notes.index(first + field).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])).item(),)
     mark_free(buffers.note_ring, count)

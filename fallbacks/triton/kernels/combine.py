@@ -44,7 +44,7 @@ def _fold_in_threads(
     P: Value, S: Value, C: tl.constexpr, place: Value, columns: Value, splits: Value, first: Value, peak: Value
 ) -> Value:
     """The same for several rows. All loads start at once, and nothing passes between threads."""
-    parts = ()
+    parts: Value = ()
     for split in tl.static_range(C.tile.keys):
         sums, exists, peaks, totals = _load_split(P, S, C, place, splits, first + split)
         parts += ((tl.load(sums + columns, mask=exists, other=0.0), peaks, totals),)
