@@ -1,10 +1,8 @@
 """What every adapter shares. An adapter is one vendor package, and a route is one family of kernels in it."""
 
 import functools
-import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
@@ -144,42 +142,6 @@ def _labelled(reasons: Mapping[str, list[str]]) -> list[str]:
     for label, each in reasons.items():
         labels.setdefault(", ".join(each), []).append(label)
     return [f"[{', '.join(names)}] {text}" for text, names in labels.items() if text]
-
-
-def parameters(function: object) -> Collection[str]:
-    try:
-        return inspect.signature(function).parameters.keys() if callable(function) else ()
-    except ValueError:
-        return ()
-
-
-def entry_point(module: Any, name: str, *keywords: str) -> Callable[..., Any]:
-    """A vendor's function, which names each of these keywords and requires no other."""
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if function is None or not callable(function):
-        raise Unusable(f"{module.__name__} has no {name}")
-    if str(getattr(function, "__module__", "")).startswith("attn_hal."):
-        raise Unusable(f"{module.__name__}.{name} is attn_hal's own function")
-    if missing := [keyword for keyword in keywords if keyword not in parameters(function)]:
-        raise Unusable(f"{module.__name__}.{name} has another API: it takes no {', '.join(missing)}")
-    try:
-        if keywords:
-            inspect.signature(function).bind(**dict.fromkeys(keywords))
-    except TypeError as error:
-        raise Unusable(f"{module.__name__}.{name} has another API: {error}") from None
-    return function
-
-
-def ask_vendor(module: ModuleType, names: Iterable[str], *args: Any) -> None:
-    """Raise Unusable if the first of these support checks that exists says no.
-
-    Some return (verdict, reason), and a tuple is always true.
-    """
-    name = next((name for name in names if hasattr(module, name)), None)
-    answer = getattr(module, name)(*args) if name else True
-    verdict, *reason = answer if isinstance(answer, tuple) else (answer,)
-    if not verdict:
-        raise Unusable(": ".join([f"{name}({', '.join(map(str, args))}) says no", *map(str, filter(None, reason))]))
 
 
 def dtype_refusals(signature: Signature, allowed: Collection[torch.dtype] = HALF_DTYPES) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The `flash_mla` package: DeepSeek's releases, SGLang's `sgl-flash-mla`, and Hygon's fork for the DCU."""
 
-from attn_hal.adapters.base import Adapter, ask_vendor
+from attn_hal.adapters.base import Adapter
+from attn_hal.adapters.functions import ask_vendor
 from attn_hal.adapters.routes.mla import FlashMla
 from attn_hal.detect import DeviceInfo
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from attn_hal.adapters import operands
-from attn_hal.adapters.base import HALF_DTYPES, Adapter, Route, dtype_refusals, entry_point, parameters
+from attn_hal.adapters.base import HALF_DTYPES, Adapter, Route, dtype_refusals
+from attn_hal.adapters.functions import entry_point, parameters
 from attn_hal.adapters.packages import Unusable
 from attn_hal.adapters.routes.flash_attention import packed_keys
 from attn_hal.adapters.rows import Sequences, without_empty_rows

@@ -14,7 +14,7 @@ from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import Request, table_extent, table_row_capacity
 
 T = TypeVar("T")
-Getter = Callable[[Request], Any]
+Getter = Callable[[Any], Any]
 
 _TILED = ("q", "k", "v", "qv")
 _INDICES = ("page_table", "seqused_k", "cu_seqlens_q", "cu_seqlens_k", "cache_batch_idx", "cache_leftpad", "indices")
@@ -126,7 +126,7 @@ def with_packed_queries(launch: Kernel, request: Request) -> Kernel:
         out, lse = launch(each)
         if lse is not None:
             lse = lse.view(heads, batch, queries).transpose(0, 1).contiguous()
-        return out.view(out_shape), lse
+        return out.view(*out_shape), lse
 
     return batched
 

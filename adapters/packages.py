@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import Version
@@ -66,7 +67,7 @@ def _aliases_lifted(name: str) -> Iterator[None]:
     root = name.partition(".")[0]
     with _lock:
         aliases = {key: module for key, module in _family(sys.modules, root).items() if is_alias(module)}
-        finders = [(index, finder) for index, finder in enumerate(sys.meta_path) if is_alias(finder)]
+        finders: list[tuple[int, Any]] = [(i, finder) for i, finder in enumerate(sys.meta_path) if is_alias(finder)]
         if not aliases and not finders:
             yield
             return

@@ -1,6 +1,7 @@
 """SGLang's kernel packages: FA3, FA4 and FlashMLA on NVIDIA, and the attention ops of the CPU build."""
 
-from attn_hal.adapters.base import Adapter, ask_vendor
+from attn_hal.adapters.base import Adapter
+from attn_hal.adapters.functions import ask_vendor
 from attn_hal.adapters.packages import Unusable
 from attn_hal.adapters.routes.fa3 import Fa3
 from attn_hal.adapters.routes.fa4 import Fa4
@@ -8,7 +9,7 @@ from attn_hal.adapters.routes.mla import FlashMla
 from attn_hal.adapters.routes.sgl_amx import AmxDecode, AmxExtend
 from attn_hal.detect import DeviceInfo
 
-_DISTRIBUTIONS = ("sglang-kernel", "sgl-kernel")
+_DISTRIBUTIONS: tuple[str, ...] = ("sglang-kernel", "sgl-kernel")
 
 
 class _Fa3(Fa3):

@@ -1,13 +1,13 @@
 """vLLM's builds of FlashMLA and FlashAttention. The latter has one function, for packed queries."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from attn_hal.adapters import operands
-from attn_hal.adapters.base import Adapter, ask_vendor, entry_point
+from attn_hal.adapters.base import Adapter
+from attn_hal.adapters.functions import ask_vendor, entry_point, taking
 from attn_hal.adapters.routes import fa2, fa3
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
@@ -53,11 +53,11 @@ class _FlashAttention(FlashAttention):
         ask_vendor(self.module, ["is_fa_version_supported"], self.generation)
         self._varlen = entry_point(self.module, "flash_attn_varlen_func", *_KEYWORDS, *self.keywords)
 
-    def varlen(self, request: Request, **options: Any) -> Callable[..., Any]:
+    def varlen(self, request: Request, names: tuple[str, ...], **options: Any) -> Callable[..., Any]:
+        """Takes q, k, v, cu_seqlens_q, and then `names`."""
         # Left alone, fa_version is 2, which drops q_v and the descales.
-        return functools.partial(
-            self._varlen, fa_version=self.generation, return_softmax_lse=True, **score_options(request), **options
-        )
+        options |= score_options(request) | {"fa_version": self.generation, "return_softmax_lse": True}
+        return taking(self._varlen, ("q", "k", "v", "cu_seqlens_q", *names), **options)
 
 
 class _Fa3(_FlashAttention):
@@ -68,7 +68,7 @@ class _Fa3(_FlashAttention):
     binaries = ("vllm/vllm_flash_attn/_vllm_fa3_C*.so",)
     wide_offsets = True
     generation = 3
-    keywords = ("q_v", "window_size", "q_descale", "k_descale", "v_descale", "num_splits", "out")
+    keywords = ("q_v", "window_size", *fa3.DESCALES, "num_splits", "out")
 
     def kernel_refusals(self, signature: Signature) -> Iterator[str]:
         yield from fa3.fa3_refusals(signature, self.device)
@@ -83,31 +83,24 @@ class _Fa3(_FlashAttention):
         left = min(left, _ENDLESS)
         varlen = self.varlen(
             request,
+            ("q_v", "out", *fa3.DESCALES, *_key_names(cached)),
             max_seqlen_q=operands.longest_query(request),
             # Otherwise this only guides the splits. It drops a window that reaches as far.
             max_seqlen_k=max(_most_keys(request), left + 2),
             window_size=(left, right),
             num_splits=split_hint(request),
         )
-        offsets, scales = operands.query_offsets(request), fa3.descales(request)
-        table, lengths = (operands.pages(request), operands.key_lengths(request)) if cached else (None, None)
-        flat, wants_lse = request.cu_seqlens_q is not None, needs_lse(request)
+        offsets, scales, keys = operands.query_offsets(request), fa3.descales(request), _keys(request)
+        batched, wants_lse = request.cu_seqlens_q is None, needs_lse(request)
 
-        def launch(each: Request) -> tuple[Tensor, Tensor | None]:
-            q, qv, out = each.query, each.qv, None if each.out is None else each.new_out()
-            if not flat:
-                q, qv, out = (None if tensor is None else tensor.flatten(0, 1) for tensor in (q, qv, out))
-            if table is None or lengths is None:
-                result = varlen(
-                    q=q, k=each.k, v=each.v, q_v=qv, out=out, cu_seqlens_q=offsets(each),
-                    cu_seqlens_k=each.cu_seqlens_k, **scales(each),
-                )  # fmt: skip
-            else:
-                result = varlen(
-                    q=q, k=each.k, v=each.v, q_v=qv, out=out, cu_seqlens_q=offsets(each), block_table=table(each),
-                    seqused_k=lengths(each), **scales(each),
-                )  # fmt: skip
-            return result[0], result[1] if wants_lse else None
+        def launch(each: Any) -> tuple[Tensor, Tensor | None]:
+            q, qv, out = each.q, each.qv, None if each.out is None else each.new_out()
+            if batched:
+                q = q.flatten(0, 1)
+                qv = None if qv is None else qv.flatten(0, 1)
+                out = None if out is None else out.flatten(0, 1)
+            out, lse = varlen(q, each.k, each.v, offsets(each), qv, out, *scales(each), *keys(each))
+            return out, lse if wants_lse else None
 
         return operands.with_packed_queries(launch, request)
 
@@ -131,21 +124,27 @@ class _Fa2(_FlashAttention):
         # A plain decode may fold its heads into rows, which is what lets it split the keys.
         folds = paged and request.cu_seqlens_q is None and not wants_lse
         longest = operands.longest_query(request) if folds else fa2.unfolded_longest_query(request)
-        varlen = self.varlen(request, max_seqlen_q=longest)
-        offsets, lengths = operands.query_offsets(request), operands.key_lengths(request)
+        varlen = self.varlen(request, ("max_seqlen_k", *_key_names(paged)), max_seqlen_q=longest)
+        offsets, keys = operands.query_offsets(request), _keys(request)
 
         def launch(each: Request) -> tuple[Tensor, Tensor | None]:
-            keys = {"cu_seqlens_k": each.cu_seqlens_k}
-            if paged:
-                keys = {"block_table": each.page_table, "seqused_k": lengths(each)}
             # It cuts its splits by max_seqlen_k, which must hold for every replay.
-            out, lse = varlen(
-                q=each.query.flatten(0, -3), k=each.k, v=each.v, cu_seqlens_q=offsets(each),
-                max_seqlen_k=_most_keys(each), **keys,
-            )  # fmt: skip
+            out, lse = varlen(each.query.flatten(0, -3), each.k, each.v, offsets(each), _most_keys(each), *keys(each))
             return out.contiguous(), fa2.empty_rows_negative(lse) if wants_lse else None
 
         return operands.with_packed_queries(launch, request)
+
+
+def _key_names(cached: bool) -> tuple[str, ...]:
+    return ("block_table", "seqused_k") if cached else ("cu_seqlens_k",)
+
+
+def _keys(request: Request) -> operands.Getter:
+    """The values for `_key_names`."""
+    if operands.has_packed_keys(request):
+        return lambda each: (each.cu_seqlens_k,)
+    table, lengths = operands.pages(request), operands.key_lengths(request)
+    return lambda each: (table(each), lengths(each))
 
 
 def _most_keys(request: Request) -> int:

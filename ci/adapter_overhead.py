@@ -1,7 +1,7 @@
-"""Host time that a call through attn_hal adds to the vendor's own function. Needs an SM90 GPU, and vLLM or flash_mla.
+"""Host time that a call through attn_hal adds to a vendor's kernel. Needs an SM90 GPU, and vLLM or flash_mla.
 
-The vendor's function gets the very arguments that the adapter gives it. FlashMLA's decodes are timed twice: making a
-plan in the call, as after `get_mla_metadata`, and reusing one, as the later layers of a model do.
+The vendor's Python function, and the torch op under it, get the very arguments that they get through the adapter.
+FlashMLA's dense decode is also timed reusing a plan, as the later layers of a model do when they call it directly.
 """
 
 import functools
@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn_hal
 from attn_hal.conformance import Call, cases
@@ -32,6 +33,21 @@ _SPECS: dict[str, cases.Spec] = {
 _ENTRY_POINTS = ("flash_attn_varlen_func", "flash_mla_with_kvcache", "flash_mla_sparse_fwd")
 
 
+class _LastVendorOp(TorchDispatchMode):
+    call: Callable[[], Any]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace != "aten":
+            self.call = functools.partial(op.overloadpacket, *args, **kwargs or {})
+        return op(*args, **kwargs or {})
+
+
+def bare_op(call: Call) -> Callable[[], Any]:
+    with _LastVendorOp() as seen:
+        call.run()
+    return seen.call
+
+
 def vendor_calls(call: Call) -> dict[str, Callable[[], Any]]:
     """The vendor's function on the arguments that it is seen to get."""
     seen = []
@@ -48,10 +64,10 @@ def vendor_calls(call: Call) -> dict[str, Callable[[], Any]]:
     sys.setprofile(None)
     function, given = seen[0]
     positional = functools.partial(function, *given.values())
-    if "tile_scheduler_metadata" not in given:
-        return {"vendor": positional}
+    if "tile_scheduler_metadata" not in given or given["indices"] is not None:
+        return {"function": positional}
     arguments, plan = list(given.values()), type(given["tile_scheduler_metadata"])
-    return {"vendor": lambda: function(*arguments[:5], plan(), *arguments[6:]), "reusing a plan": positional}
+    return {"function": lambda: function(*arguments[:5], plan(), *arguments[6:]), "reusing a plan": positional}
 
 
 def microseconds(contenders: dict[str, Callable[[], Any]]) -> dict[str, float]:
@@ -76,11 +92,11 @@ def main() -> None:
                 if attn_hal.explain(call.callable, **call.arguments).provider is None:
                     continue
                 call.run()
-                times = microseconds(
-                    {"attn_hal": functools.partial(call.callable, **call.arguments), **vendor_calls(call)}
-                )
+                ours = functools.partial(call.callable, **call.arguments)
+                times = microseconds({"attn_hal": ours, **vendor_calls(call), "op": bare_op(call)})
+            added = ", ".join(f"{times['attn_hal'] - times[name]:.1f} to the {name}" for name in ("function", "op"))
             cells = ", ".join(f"{name} {value:.1f}" for name, value in times.items())
-            print(f"{provider}, {label}: adds {times['attn_hal'] - times['vendor']:.1f} µs ({cells})")
+            print(f"{provider}, {label}: adds {added} (µs: {cells})")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """FlashAttention 3: its limits, and the two functions of the upstream package, which sgl-kernel shares."""
 
-import functools
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 
 from attn_hal.adapters import operands
-from attn_hal.adapters.base import HALF_DTYPES, dtype_refusals, entry_point, parameters
+from attn_hal.adapters.base import HALF_DTYPES, dtype_refusals
+from attn_hal.adapters.functions import entry_point, parameters, taking
 from attn_hal.adapters.operands import Getter
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
@@ -25,19 +25,20 @@ from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import Request
 from attn_hal.hal.signature import Feature, Signature
 
-_DESCALES = frozenset({Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE})
-FA3_FEATURES = COMMON_FEATURES | _DESCALES | {Feature.BATCH_IDX, Feature.QV, Feature.FP8_Q, Feature.FP8_KV}
+_DESCALE_FEATURES = frozenset({Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE})
+FA3_FEATURES = COMMON_FEATURES | _DESCALE_FEATURES | {Feature.BATCH_IDX, Feature.QV, Feature.FP8_Q, Feature.FP8_KV}
 _LATENT_SIZES = ((64, 256), (64, 512))
 _KEY_TILES = (80, 96, 112, 128, 144, 160, 176, 192, 224)
 _LATENT_KEY_TILES = (64, 96)
 _SMALLEST_QUERY_TILE = 64
-_SHARED = ("qv", "q_descale", "k_descale", "v_descale", "softmax_scale", "causal", "softcap", "num_splits")
+DESCALES = ("q_descale", "k_descale", "v_descale")
+_SHARED = ("qv", *DESCALES, "softmax_scale", "causal", "softcap", "num_splits")
 
 
 def fa3_refusals(signature: Signature, device: DeviceInfo) -> Iterator[str]:
     hopper, fp8 = device.family == "sm90", signature.q_dtype == torch.float8_e4m3fn
     yield from dtype_refusals(signature, (*HALF_DTYPES, torch.float8_e4m3fn) if hopper else HALF_DTYPES)
-    if not fp8 and signature.features & _DESCALES:
+    if not fp8 and signature.features & _DESCALE_FEATURES:
         yield "ignores descales unless q is FP8"
     sizes, step = (signature.dim, signature.dim_v), 16 if fp8 else 8
     latent = hopper and not fp8 and sizes in _LATENT_SIZES
@@ -61,18 +62,14 @@ def may_load_whole_tiles(request: Request) -> bool:
 
 
 def descales(request: Request) -> Getter:
-    """The descales that were given, as keywords, each of shape (B, Hk)."""
-    shape = request.batch, request.cache.shape[-2]
-    given = {name: getattr(request, name) for name in ("q_descale", "k_descale", "v_descale")}
-    whole = [name for name, tensor in given.items() if tensor is not None and tensor.shape == shape]
-    single = [name for name, tensor in given.items() if tensor is not None and tensor.shape != shape]
-    nothing: dict[str, Tensor] = {}
-    if not whole and not single:
-        return lambda each: nothing
-    return lambda each: (
-        {name: getattr(each, name) for name in whole}
-        | {name: getattr(each, name).as_strided(shape, (0, 0)) for name in single}
-    )
+    """The three descales, each None or of shape (B, Hk)."""
+    shape, given = (request.batch, request.cache.shape[-2]), attrgetter(*DESCALES)
+    if all(tensor is None or tensor.shape == shape for tensor in given(request)):
+        return given
+    return lambda each: [
+        tensor if tensor is None or tensor.shape == shape else tensor.as_strided(shape, (0, 0))
+        for tensor in given(each)
+    ]
 
 
 class Fa3(FlashAttention):
@@ -107,13 +104,11 @@ class Fa3(FlashAttention):
 
     def _packed(self, request: Request, options: dict[str, Any]) -> Kernel:
         scales, lse_option = descales(request), {self.varlen_lse_keyword: True} if needs_lse(request) else {}
-        varlen = functools.partial(self._varlen, max_seqlen_k=request.cache.shape[0], **options, **lse_option)
+        tensors = ("q", "k", "v", "qv", "cu_seqlens_q", "cu_seqlens_k")
+        varlen = taking(self._varlen, tensors + DESCALES, max_seqlen_k=request.cache.shape[0], **options, **lse_option)
 
         def launch(each: Request) -> tuple[Any, ...]:
-            result = varlen(
-                q=each.q, k=each.k, v=each.v, qv=each.qv, cu_seqlens_q=each.cu_seqlens_q,
-                cu_seqlens_k=each.cu_seqlens_k, **scales(each),
-            )  # fmt: skip
+            result = varlen(each.q, each.k, each.v, each.qv, each.cu_seqlens_q, each.cu_seqlens_k, *scales(each))
             return (result, None) if isinstance(result, Tensor) else tuple(result[:2])
 
         return launch
@@ -124,8 +119,8 @@ class Fa3(FlashAttention):
         # Left padding, even of 0, makes it load key by key.
         guarded = request.cache_leftpad is None and may_load_whole_tiles(request)
         padding: Getter = operands.filled(request, 0) if guarded else attrgetter("cache_leftpad")
-        with_kvcache = functools.partial(self._with_kvcache, return_softmax_lse=True, **options)
+        tensors = ("q", "k_cache", "v_cache", "qv", "cache_seqlens", "page_table", "cache_leftpad", "cu_seqlens_q")
+        with_kvcache = taking(self._with_kvcache, tensors + DESCALES, return_softmax_lse=True, **options)
         return lambda each: with_kvcache(
-            q=each.q, k_cache=each.k, v_cache=each.v, qv=each.qv, cache_seqlens=lengths(each), page_table=table(each),
-            cache_leftpad=padding(each), cu_seqlens_q=each.cu_seqlens_q, **scales(each),
-        )[:2]  # fmt: skip
+            each.q, each.k, each.v, each.qv, lengths(each), table(each), padding(each), each.cu_seqlens_q, *scales(each)
+        )[:2]

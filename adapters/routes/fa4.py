@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from attn_hal.adapters import operands
-from attn_hal.adapters.base import dtype_refusals, entry_point, parameters
+from attn_hal.adapters.base import dtype_refusals
+from attn_hal.adapters.functions import entry_point, parameters
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from attn_hal.adapters import operands
-from attn_hal.adapters.base import Route, dtype_refusals, entry_point, parameters
+from attn_hal.adapters import operands, slots
+from attn_hal.adapters.base import Route, dtype_refusals
+from attn_hal.adapters.functions import entry_point, parameters, taking
 from attn_hal.adapters.packages import Unusable
 from attn_hal.detect import DeviceInfo
 from attn_hal.hal.provider import Kernel
@@ -44,7 +45,8 @@ class FlashMla(Route):
 
     def _find(self, op: Op, quantized: bool = False) -> Callable[..., Any]:
         """One function at a time, so that a missing name costs only its own calls."""
-        name, keywords = "flash_mla_with_kvcache", (*_DECODE, "softmax_scale", "causal")
+        name = "flash_mla_with_kvcache"
+        keywords: tuple[str, ...] = (*_DECODE, "softmax_scale", "causal")
         if op is Op.SPARSE_PREFILL:
             old_name = hasattr(self.module, "flash_mla_sparse_prefill")
             name = "flash_mla_sparse_prefill" if old_name else "flash_mla_sparse_fwd"
@@ -53,8 +55,7 @@ class FlashMla(Route):
             keywords += ("is_fp8_kvcache", "indices")
         elif quantized:
             name, keywords = f"{name}_quantization", (*keywords, "k_scale", "kv_cache_dtype")
-        function = entry_point(self.module, name, *keywords)
-        return functools.partial(function, use_legacy=True) if "use_legacy" in parameters(function) else function
+        return entry_point(self.module, name, *keywords)
 
     @functools.cached_property
     def _planner(self) -> tuple[Callable[..., Any], int]:
@@ -132,21 +133,20 @@ class FlashMla(Route):
         sizes = (queries * heads, 1, heads)[: arity - 1]
         scale, causal, device = request.scale, bool(request.causal), request.query.device
         fp8_name = _HYGON_FP8_NAMES.get(request.cache.dtype)
-        decode = self._function(Op.MLA, fp8_name is not None)
+        names: tuple[str, ...] = _DECODE
+        options: dict[str, Any] = {"softmax_scale": scale, "causal": causal}
         if fp8_name is not None:
-            one = operands.Constant(lambda: torch.ones(1, dtype=torch.float32, device=device), device)
+            names, options = (*names, "k_scale"), options | {"kv_cache_dtype": fp8_name}
+        decode = _caller(self._function(Op.MLA, fp8_name is not None), names, **options)
+        one = operands.Constant(lambda: torch.ones(1, dtype=torch.float32, device=device), device)
 
         def launch(each: Request) -> tuple[Any, ...]:
             # The caller's plan may be anybody's, or for other lengths.
             plan, splits = make_plan(each.seqused_k, *sizes) if arity else make_plan()
-            quantization = {}
+            k_scale: tuple[Tensor, ...] = ()
             if fp8_name is not None:
-                k_scale = one() if each.k_descale is None else each.k_descale.as_strided((1,), (1,))
-                quantization = {"k_scale": k_scale, "kv_cache_dtype": fp8_name}
-            out, lse = decode(
-                q=each.q, k_cache=each.k, block_table=each.page_table, cache_seqlens=each.seqused_k, head_dim_v=512,
-                tile_scheduler_metadata=plan, num_splits=splits, softmax_scale=scale, causal=causal, **quantization,
-            )  # fmt: skip
+                k_scale = (one() if each.k_descale is None else each.k_descale.as_strided((1,), (1,)),)
+            out, lse = decode(each.q, each.k, each.page_table, each.seqused_k, 512, plan, splits, *k_scale)
             return out.contiguous(), lse
 
         return launch
@@ -154,44 +154,38 @@ class FlashMla(Route):
     def _sparse_decode(self, request: Request) -> Kernel:
         assert request.indices is not None
         (make_plan, arity), (batch, queries, heads, _) = self._planner, request.query.shape
-        topk, slots, device = request.indices.shape[-1], request.cache.shape[0] * _PAGE_SIZE, request.query.device
+        topk, device = request.indices.shape[-1], request.query.device
 
-        def plan() -> dict[str, Any]:
+        def plan() -> tuple[Any, ...]:
             """It depends on the shapes alone. Older releases want a table and lengths, and read neither."""
             lengths = torch.full((batch,), topk, dtype=torch.int32, device=device) if arity else None
             schedule, splits = make_plan(lengths, queries * heads, 1, heads, True, topk) if arity else make_plan()
             table = None if lengths is None else lengths.unsqueeze(1)
-            return dict(zip(_DECODE[2:], (table, lengths, 512, schedule, splits), strict=True))
+            return table, lengths, 512, schedule, splits
 
-        planned, extras = operands.Constant(plan, device), _sparse_extras(request)
-        none = operands.Constant(lambda: torch.full((), -1, dtype=torch.int32, device=device), device)
-        decode = functools.partial(
-            self._function(Op.SPARSE_DECODE), softmax_scale=request.scale, causal=False, is_fp8_kvcache=True
-        )
+        planned, cleaned = operands.Constant(plan, device), slots.cleaner(request)
+        options = {"softmax_scale": request.scale, "causal": False, "is_fp8_kvcache": True}
+        names, extras = _sparse_extras(request)
+        decode = _caller(self._function(Op.SPARSE_DECODE), (*_DECODE, "indices", *names), **options)
 
-        def launch(each: Request) -> tuple[Any, ...]:
-            # The kernel follows any index but -1, even past the end of the cache.
-            given = each.indices
-            assert given is not None
-            indices = torch.where(given < slots, given, none()).contiguous()
-            out, lse = decode(q=each.q, k_cache=each.k, indices=indices, **planned(), **extras(each))
+        def launch(each: Any) -> tuple[Any, ...]:
+            out, lse = decode(each.q, each.k, *planned(), cleaned(each.indices), *extras(each))
             return out, lse
 
         return launch
 
     def _sparse_prefill(self, request: Request) -> Kernel:
         assert request.indices is not None
-        prefill, extras, scale = self._function(Op.SPARSE_PREFILL), _sparse_extras(request), request.scale
-        gives_log2 = self.always_log2 or "attn_sink" not in parameters(prefill)
+        function, (names, extras) = self._function(Op.SPARSE_PREFILL), _sparse_extras(request)
+        prefill = _caller(function, ("q", "kv", "indices", *names), sm_scale=request.scale, d_v=512)
+        gives_log2 = self.always_log2 or "attn_sink" not in parameters(function)
         factor = math.log(2) ** (gives_log2 - request.log2_lse)
         in_place = request.indices.is_contiguous() and request.indices.data_ptr() % 16 == 0
 
         def launch(each: Request) -> tuple[Any, ...]:
             assert each.indices is not None
             indices = each.indices if in_place else each.indices.clone(memory_format=torch.contiguous_format)
-            out, max_logits, lse = prefill(
-                q=each.q, kv=each.k, indices=indices, sm_scale=scale, d_v=512, **extras(each)
-            )
+            out, max_logits, lse = prefill(each.q, each.k, indices, *extras(each))
             if gives_log2:  # Those releases also give an empty row -inf.
                 lse = lse.nan_to_num_(math.nan, math.inf, math.inf)
             return (out, max_logits, lse) if factor == 1 else (out, max_logits.mul_(factor), lse.mul_(factor))
@@ -199,15 +193,17 @@ class FlashMla(Route):
         return launch
 
 
-def _sparse_extras(request: Request) -> Callable[[Request], dict[str, Tensor]]:
-    """Only the keywords in use, since older releases take neither."""
-    has_sinks, has_lengths = request.sinks is not None, request.topk_length is not None
+def _caller(function: Callable[..., Any], names: tuple[str, ...], **fixed: Any) -> Callable[..., Any]:
+    legacy = {"use_legacy": True} if "use_legacy" in parameters(function) else {}
+    return taking(function, names, **fixed, **legacy)
+
+
+def _sparse_extras(request: Request) -> tuple[list[str], operands.Getter]:
+    """The names and values of only the arguments in use, since older releases take neither."""
     topk = 0 if request.indices is None else request.indices.shape[-1]
-
-    def extras(each: Any) -> dict[str, Tensor]:
-        keywords = {"attn_sink": each.sinks.float()} if has_sinks else {}
-        if has_lengths:
-            keywords["topk_length"] = each.topk_length.clamp(0, topk)
-        return keywords
-
-    return extras
+    getters: dict[str, operands.Getter] = {}
+    if request.sinks is not None:
+        getters["attn_sink"] = lambda each: each.sinks.float()
+    if request.topk_length is not None:
+        getters["topk_length"] = lambda each: each.topk_length.clamp(0, topk)
+    return list(getters), (lambda each: [get(each) for get in getters.values()]) if getters else lambda each: ()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -186,6 +187,40 @@ def test_a_gpu_without_fp8(process):
     call = replace(DECODE, dtype=torch.float8_e4m3fn, descales="qkv").build()
     assert "q is torch.float8_e4m3fn" in attn_hal.explain(call.callable, **call.arguments).refusals["flash_attn"][0]
     verify(call)
+
+
+@pytest.fixture
+def triton_on_a_gpu(process, monkeypatch):
+    """The triton provider judges CPU calls as it would on a GPU."""
+    pytest.importorskip("triton", minversion="3.4")
+    from attn_hal.fallbacks.triton import TritonProvider, health, target
+
+    gpu = target.Target("cuda", 80, 32, 108, 163 << 10)
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(target, "target_of", lambda device: gpu)
+    monkeypatch.setattr(TritonProvider, "only_when_named", lambda self, device: None)
+    monkeypatch.setattr(TritonProvider, "unavailable", lambda *_: health.obstacle.__wrapped__(torch.device("cuda", 0)))
+    call = LATENT.build()
+    assert attn_hal.explain(call.callable, **call.arguments).provider == "triton"
+    return target
+
+
+@pytest.mark.parametrize(("variable", "why"), [("CC", "needs a C compiler"), ("TRITON_CACHE_DIR", "cannot write")])
+def test_triton_without_a_compiler_or_a_cache(triton_on_a_gpu, monkeypatch, variable, why):
+    monkeypatch.setenv(variable, f"{__file__}/is-no-folder")
+    passed_over("triton", why)
+
+
+def test_triton_without_a_driver(triton_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(triton_on_a_gpu, "target_of", Mock(side_effect=RuntimeError("0 active drivers")))
+    passed_over("triton", "0 active drivers")
+
+
+def test_a_gpu_with_too_little_shared_memory(triton_on_a_gpu, monkeypatch):
+    small = replace(triton_on_a_gpu.target_of(None), shared_memory=16 << 10)
+    monkeypatch.setattr(triton_on_a_gpu, "target_of", lambda device: small)
+    passed_over("triton", "and the device has 16384")
 
 
 def test_doctor_says_that_the_kernel_refused_amx(process):
