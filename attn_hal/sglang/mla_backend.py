@@ -22,6 +22,9 @@ def has_scale(layer: Any) -> bool:
 class MlaBackend(AttentionBackend):
     """Serves one model runner. `draft_step` is its place in a chain of draft decodes, counted from 1."""
 
+    # How much of the page table to refresh is decided on the host, so SGLang 1 must not capture that in a graph.
+    requires_eager_metadata = True
+
     def __init__(self, runner: Any, draft_step: int = 0) -> None:
         super().__init__()
         require_mla_hooks()

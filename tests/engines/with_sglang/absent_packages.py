@@ -1,4 +1,4 @@
-"""Stand-ins for packages that SGLang imports on a CPU without AMX, and that have nothing to do with attention."""
+"""Stand-ins for packages that SGLang imports, and that have nothing to do with attention."""
 
 import importlib.machinery
 import importlib.util
@@ -54,11 +54,36 @@ def stand_in():
         sys.meta_path.append(_Finder(vllm))
     if not importlib.util.find_spec("torchvision"):
         sys.meta_path.append(_Finder(["torchvision", "torchvision.*"]))
+    if not importlib.util.find_spec("sgl_kernel"):
+        sys.meta_path.append(_Finder(["sgl_kernel.top_k"]))
+        after_import("sglang.srt.custom_op", _use_torch_on_cuda)
+        after_import("torch", _describe_no_missing_ops)
 
     # SGLang 1's speculation wants sgl-kernel's CPU build for its bookkeeping. Send it to its own Triton kernels.
     for module in ("cache_locs", "eagle", "spec_tree"):
         after_import(f"sglang.kernels.ops.speculative.{module}", _take_the_triton_branch)
+    after_import("sglang.srt.mem_cache.allocation", lambda module: setattr(module, "_is_cpu", False))
 
 
 def _take_the_triton_branch(module):
     module._is_cpu, module._is_xpu = False, True
+
+
+def _use_torch_on_cuda(module):
+    if module._is_cuda:
+        import sgl_kernel
+
+        from tests.engines.with_sglang import absent_kernels
+
+        module.CustomOp.dispatch_forward = lambda layer: layer.forward_native
+        for name in ("fast_topk", "build_tree_kernel_efficient", "verify_tree_greedy"):
+            setattr(sgl_kernel, name, getattr(absent_kernels, name))
+
+
+def _describe_no_missing_ops(torch):
+    register_fake = torch.library.register_fake
+
+    def unless_missing(op, *args, **kwargs):
+        return (lambda fake: fake) if str(op).startswith("sgl_kernel::") else register_fake(op, *args, **kwargs)
+
+    torch.library.register_fake = unless_missing

@@ -1,8 +1,9 @@
-"""Runs SGLang on the CPU under `attn-hal run`, in a process group of its own."""
+"""Runs SGLang, by default on the CPU, under `attn-hal run`, in a process group of its own."""
 
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import time
 import urllib.request
 from dataclasses import dataclass
 
-from tests.engines.processes import ROOT, RUN, free_port
+from tests.engines.processes import ROOT, RUN, free_port, write_files
 from tests.engines.with_sglang.models import NEW_TOKENS
 
 # Without the addresses, SGLang opens a socket toward a public one to learn its own.
@@ -19,6 +20,7 @@ ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "TORCHDYNAMO_DISABLE": "1",
 }
 _PATH = ROOT / "tests/engines/with_sglang/startup", ROOT
@@ -49,15 +51,30 @@ class Answers:
 @dataclass
 class Run:
     answers: dict
-    calls: set
+    calls_by_mode: dict
     workers: int
+
+    @property
+    def calls(self):
+        return set().union(*self.calls_by_mode.values())
+
+
+def _declare_entry_point(folder):
+    """What installing attn-hal would leave for SGLang to find. Its environment gets this checkout by path."""
+    declared = re.search(r'entry-points\."(sglang.*)"\]\n(.*)', (ROOT / "pyproject.toml").read_text())
+    group, entry = declared[1], declared[2].replace('"', "")
+    files = {"METADATA": "Name: attn-hal\nVersion: 0\n", "entry_points.txt": f"[{group}]\n{entry}\n"}
+    write_files(folder / "attn_hal-0.dist-info", files)
 
 
 @contextlib.contextmanager
-def started(module, arguments, log, environment=None):
-    command = [*RUN, sys.executable, "-m", module, *map(str, arguments)]
+def started(module, arguments, log, environment=None, as_plugin=False):
+    command = [*([] if as_plugin else RUN), sys.executable, "-m", module, *map(str, arguments)]
+    variables = os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, _PATH))} | (environment or {})
+    if as_plugin:
+        _declare_entry_point(log.parent)
+        variables |= {"SGLANG_PLUGINS": "attn_hal", "PYTHONPATH": f"{variables['PYTHONPATH']}{os.pathsep}{log.parent}"}
     with open(log, "w") as output:
-        variables = os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, _PATH))} | (environment or {})
         process = subprocess.Popen(
             command, cwd=ROOT, env=variables, stdout=output, stderr=output, start_new_session=True
         )
@@ -80,12 +97,13 @@ def generate(folder, model, modes=("usual",), environment=None, **options):
     assert "attn_hal cannot hook" not in log, log
     answers = json.loads((folder / "answers.json").read_text())
     calls = [path.name.split() for path in folder.glob("called *")]
-    kinds, workers = {kind for _, _, kind in calls}, {worker for _, worker, _ in calls}
+    kinds = {mode: {kind for *_, when, kind in calls if when == mode} for mode in modes}
+    workers = {worker for _, worker, *_ in calls}
     return Run({mode: Answers.of(details) for mode, details in answers.items()}, kinds, len(workers))
 
 
 @contextlib.contextmanager
-def serving(log, model_folder, **options):
+def serving(log, model_folder, as_plugin=False, **options):
     """`python -m sglang.launch_server` on loopback. Yields a function that posts JSON to it."""
     port = free_port()
     arguments = ["--model-path", model_folder, "--port", port]
@@ -99,7 +117,8 @@ def serving(log, model_folder, **options):
         with direct.open(request, timeout=600) as reply:
             return json.load(reply)
 
-    with started("sglang.launch_server", arguments, log, {"ATTN_HAL_LOG": "1", "no_proxy": "127.0.0.1"}) as process:
+    environment = {"ATTN_HAL_LOG": "1", "no_proxy": "127.0.0.1"}
+    with started("sglang.launch_server", arguments, log, environment, as_plugin) as process:
         deadline = time.monotonic() + 300
         while "ready to roll" not in log.read_text():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]

@@ -10,6 +10,7 @@ transformers = pytest.importorskip("transformers")
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 12
+_CLEAR_LEAD = 0.04
 
 _PREFIX = "The lighthouse keeper kept a diary for forty years, and wrote in it every night before lighting the lamp. "
 _ENDINGS = ["On the first page he", "The storm of 1911", "His daughter, who read it years later, said that", "Why"]
@@ -32,10 +33,16 @@ def smollm2_folder():
 def smollm2():
     folder = smollm2_folder()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    return _answered(folder, [tokenizer(_PREFIX + ending).input_ids for ending in _ENDINGS])
+    model = _reference(folder)
+    answers = [_greedy(model, tokenizer(_PREFIX + ending).input_ids)[0] for ending in _ENDINGS]
+    return Model(folder, *map(list, zip(*answers, strict=True)))
 
 
-def deepseek(folder, noise=0.0):
+def deepseek(folder):
+    return _answered_without_ties(_save_deepseek(folder))
+
+
+def _save_deepseek(folder, noise=0.0):
     """Two dense layers with DeepSeek-V3's latent sizes."""
     yarn = {
         "type": "yarn",
@@ -58,15 +65,22 @@ def deepseek(folder, noise=0.0):
         topk_method="noaux_tc",
         scoring_func="sigmoid",
     )
-    return _random(config, folder, noise)
+    return _save_random(config, folder, noise)
 
 
-def deepseek_draft(folder):
-    """A near copy of `deepseek`. It goes by V2's name, or SGLang would take it for a multi-token prediction head."""
-    deepseek(folder, noise=0.03)
+def speculation(folder):
+    """Engine options for drafting with a near copy of `deepseek`."""
+    _save_deepseek(folder, noise=0.015)
+    # Under V3's name, SGLang would take it for a multi-token prediction head.
     config = folder / "config.json"
     config.write_text(config.read_text().replace("DeepseekV3ForCausalLM", "DeepseekV2ForCausalLM"))
-    return str(folder)
+    return {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": str(folder),
+        "speculative_num_steps": 3,
+        "speculative_eagle_topk": 1,
+        "speculative_num_draft_tokens": 4,
+    }
 
 
 def gemma2(folder):
@@ -79,7 +93,7 @@ def gemma2(folder):
         sliding_window=12,
         hidden_act="gelu_pytorch_tanh",
     )
-    return _random(config, folder)
+    return _answered_without_ties(_save_random(config, folder), _CLEAR_LEAD / 10)  # It runs in float32 only.
 
 
 # Weights this large make attention sharp, so that the tokens depend on it.
@@ -94,7 +108,7 @@ _TINY = {
 }
 
 
-def _random(config, folder, noise=0.0):
+def _save_random(config, folder, noise=0.0):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
@@ -103,21 +117,30 @@ def _random(config, folder, noise=0.0):
         for weight in model.parameters():
             weight.mul_(1 + noise * torch.randn_like(weight))
     model.save_pretrained(folder)
-    numbers = random.Random(0)
-    prefix, *endings = [[numbers.randrange(3, 512) for _ in range(length)] for length in (37, 3, 30, 11, 1)]
-    return _answered(str(folder), [prefix + ending for ending in endings])
+    return str(folder)
+
+
+def _answered_without_ties(folder, clear_lead=_CLEAR_LEAD):
+    """Random prompts with a shared prefix, leaving out those on which 16-bit rounding could pick another token."""
+    model, numbers = _reference(folder), random.Random(0)
+    prefix, answers = numbers.choices(range(3, 512), k=37), []
+    for length in (3, 30, 11, 1):
+        candidates = (_greedy(model, prefix + numbers.choices(range(3, 512), k=length)) for _ in range(100))
+        answers.append(next(answer for answer, lead in candidates if lead > clear_lead))
+    return Model(folder, *map(list, zip(*answers, strict=True)))
+
+
+def _reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 @torch.no_grad()
-def _answered(folder, prompts):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    tokens, logprobs = [], []
-    for prompt in prompts:
-        step, cache, best = torch.tensor([prompt]), None, []
-        for _ in range(NEW_TOKENS):
-            result = model(step, past_key_values=cache, use_cache=True)
-            best.append(result.logits[0, -1].log_softmax(-1).max(-1))
-            step, cache = best[-1].indices.view(1, 1), result.past_key_values
-        tokens.append([int(choice.indices) for choice in best])
-        logprobs.append([float(choice.values) for choice in best])
-    return Model(folder, prompts, tokens, logprobs)
+def _greedy(model, prompt):
+    """The prompt, its tokens and their log-probabilities; and the smallest lead of a token over the runner-up."""
+    step, cache, best = torch.tensor([prompt]), None, []
+    for _ in range(NEW_TOKENS):
+        result = model(step, past_key_values=cache, use_cache=True)
+        best.append(result.logits[0, -1].log_softmax(-1).topk(2))
+        step, cache = best[-1].indices[:1].view(1, 1), result.past_key_values
+    tokens, (first, second) = [int(top.indices[0]) for top in best], torch.stack([top.values for top in best]).T
+    return (prompt, tokens, first.tolist()), float((first - second).min())

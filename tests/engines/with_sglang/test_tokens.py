@@ -46,10 +46,11 @@ def test_deepseek_through_our_backend(tmp_path, deepseek):
 def test_deepseek_with_pages_of_16_chunked_prefill_and_merged_prefixes(tmp_path, deepseek, release, backend):
     prefix = "SGL" if release.startswith("0.5") else "SGLANG"
     environment = INTERPRETED | {f"{prefix}_CHUNKED_PREFIX_CACHE_THRESHOLD": "1"}
+    # SGLang 1 expands a prefix along with the new tokens if they fit in this, as the first prompt's do.
+    environment["SGLANG_MAX_KV_CHUNK_CAPACITY"] = "48"
     run = generate(tmp_path, deepseek, ["usual"], environment, attention_backend=backend, **PAGED_AND_CHUNKED)
     assert_same(run.answers["usual"], deepseek)
-    # SGLang 1 expands a short prefix along with the new tokens, and so has nothing to merge.
-    assert ("merge" in run.calls) == release.startswith("0.5")
+    assert "merge" in run.calls
 
 
 @pytest.mark.usefixtures("on_0_5")
@@ -81,13 +82,7 @@ def test_an_fp8_cache_agrees_with_the_torch_provider(tmp_path, deepseek):
 def test_speculation_gives_the_greedy_tokens(tmp_path, deepseek, release, backend):
     if release.startswith("0.5"):
         pytest.skip("SGLang 0.5 speculates only on CUDA: test_mla_backend.py drives our backend with its batch classes")
-    options = {
-        "speculative_algorithm": "STANDALONE",
-        "speculative_draft_model_path": models.deepseek_draft(tmp_path / "draft"),
-        "speculative_num_steps": 3,
-        "speculative_eagle_topk": 1,
-        "speculative_num_draft_tokens": 4,
-    }
+    options = models.speculation(tmp_path / "draft")
     run = generate(tmp_path, deepseek, ["usual", "wrong"], INTERPRETED, attention_backend=backend, **options)
     assert_right_and_sensitive(run, deepseek)
     # Without a sound draft every token would take a round; with a perfect one, every fourth.
@@ -97,8 +92,9 @@ def test_speculation_gives_the_greedy_tokens(tmp_path, deepseek, release, backen
     assert ("mla+verify" in run.calls) == (backend == "attn_hal_mla")
 
 
-def test_launch_server_answers_over_http(tmp_path, smollm2):
-    with serving(tmp_path / "log", smollm2.folder) as post:
+def test_launch_server_answers_over_http(tmp_path, smollm2, release):
+    # SGLang 1 has plug-ins, so there it starts without `attn-hal run`.
+    with serving(tmp_path / "log", smollm2.folder, as_plugin=not release.startswith("0.5")) as post:
         sampling = {"temperature": 0, "max_new_tokens": models.NEW_TOKENS, "ignore_eos": True}
         replies = [
             post("/generate", {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True})
