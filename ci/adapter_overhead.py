@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._ops import OpOverload, OpOverloadPacket
 
 import attn_hal
 from attn_hal.conformance import Call, cases
@@ -33,19 +33,19 @@ _SPECS: dict[str, cases.Spec] = {
 _ENTRY_POINTS = ("flash_attn_varlen_func", "flash_mla_with_kvcache", "flash_mla_sparse_fwd")
 
 
-class _LastVendorOp(TorchDispatchMode):
-    call: Callable[[], Any]
+def bare_op(call: Call) -> dict[str, Callable[[], Any]]:
+    """The vendor's last torch op on the arguments that it is seen to get. Some builds have none."""
+    seen = {}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace != "aten":
-            self.call = functools.partial(op.overloadpacket, *args, **kwargs or {})
-        return op(*args, **kwargs or {})
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        op = frame.f_locals.get("self") if event == "call" and frame.f_code.co_name == "__call__" else None
+        if isinstance(op, OpOverloadPacket | OpOverload) and not str(op).startswith("aten"):
+            seen["op"] = functools.partial(op, *frame.f_locals["args"], **frame.f_locals["kwargs"])
 
-
-def bare_op(call: Call) -> Callable[[], Any]:
-    with _LastVendorOp() as seen:
-        call.run()
-    return seen.call
+    sys.setprofile(watch)
+    call.run()
+    sys.setprofile(None)
+    return seen
 
 
 def vendor_calls(call: Call) -> dict[str, Callable[[], Any]]:
@@ -93,8 +93,10 @@ def main() -> None:
                     continue
                 call.run()
                 ours = functools.partial(call.callable, **call.arguments)
-                times = microseconds({"attn_hal": ours, **vendor_calls(call), "op": bare_op(call)})
-            added = ", ".join(f"{times['attn_hal'] - times[name]:.1f} to the {name}" for name in ("function", "op"))
+                times = microseconds({"attn_hal": ours, **vendor_calls(call), **bare_op(call)})
+            added = ", ".join(
+                f"{times['attn_hal'] - times[name]:.1f} to the {name}" for name in ("function", "op") if name in times
+            )
             cells = ", ".join(f"{name} {value:.1f}" for name, value in times.items())
             print(f"{provider}, {label}: adds {added} (µs: {cells})")
 

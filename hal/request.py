@@ -186,7 +186,7 @@ def table_row_capacity(table: Tensor) -> int:
     Engines capture a narrow view of a wide table in a graph and replay it with long sequences, so on an accelerator a
     row runs to the next one (a single row, to the end of the storage). The last row is also cut by `table_extent`.
     """
-    if table.device.type == "cpu":
+    if table.device.type == "cpu" or table.shape[1] == 0:  # A tensor with no elements has no address.
         return table.shape[1]
     return table_extent(table) if table.shape[0] == 1 else max(table.shape[1], table.stride(0))
 

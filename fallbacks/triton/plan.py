@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from attn_hal.fallbacks.triton.cuda_launch import DESCRIPTORS_AT
 from attn_hal.fallbacks.triton.facts import padded
 from attn_hal.fallbacks.triton.kernels.arguments import MAX_CLUSTER, UNBOUNDED, Sizes, Tile
-from attn_hal.fallbacks.triton.program import DESCRIPTORS_AT, Launch, load_program
+from attn_hal.fallbacks.triton.program import Launch, load_program
 from attn_hal.fallbacks.triton.run import Step, launching
 from attn_hal.fallbacks.triton.sizes import NO_SCHEDULE, sizes_of
 from attn_hal.fallbacks.triton.target import Target
@@ -163,7 +164,7 @@ class AttentionPlanner(Planner):
         if Variant.BRIEF not in self._variants or most_keys > most_pieces * _SHORT_KEYS:
             return None
         kernel, clusters = self._kernel(Variant.BRIEF), sizes.sequences * self.signature.kv_heads
-        wanted = padded(_ceil_div(most_keys, kernel.tile.keys), least=1)
+        wanted = padded(_ceil_div(most_keys, kernel.tile.keys) or 1, least=1)
         pieces = min(most_pieces, wanted, padded(kernel.capacity // clusters // 2 + 1, least=1))
         if most_keys > pieces * _SHORT_KEYS:
             return None

@@ -16,6 +16,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from attn_hal.fallbacks.triton.cuda_launch import CudaLaunch
 from attn_hal.fallbacks.triton.health import triton_release
 from attn_hal.fallbacks.triton.target import Target
 
@@ -24,9 +25,6 @@ Launch = Callable[..., None]
 
 # The interpreter rewrites `triton.language` while it runs, so nothing may compile meanwhile.
 compiler_lock = threading.RLock()
-
-# In a call's scratch memory, which is the last of a kernel's pointers.
-DESCRIPTORS_AT = 128
 
 _ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32"}
 
@@ -115,7 +113,7 @@ def compile_program(program: Program, target: Target) -> Any:
 class Loaded:
     launch: Launch
     resident: int  # programs that one core runs at once
-    descriptor_bytes: int = 0  # that each program takes of the call's scratch memory, from DESCRIPTORS_AT on
+    descriptor_bytes: int = 0  # that each program takes of the call's scratch memory
 
 
 @functools.cache
@@ -130,7 +128,7 @@ def load_program(program: Program, target: Target, cluster: int = 1) -> Loaded:
     with getattr(torch, target.device.type).device(target.device):
         launcher = kernel.run
     if target.backend == "cuda" and triton_release() == (3, 6):
-        launch = _bare_launch(kernel, program.dependent_launch, cluster)
+        launch = CudaLaunch(kernel, program.arguments, program.dependent_launch, cluster)
         return Loaded(launch, _resident(kernel, target), kernel.metadata.global_scratch_size)
     function, metadata = kernel.function, kernel.packed_metadata
 
@@ -138,18 +136,6 @@ def load_program(program: Program, target: Target, cluster: int = 1) -> Loaded:
         launcher(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
     return Loaded(wrapped_launch, _resident(kernel, target))
-
-
-def _bare_launch(kernel: Any, dependent: bool, cluster: int) -> Launch:
-    """The C function behind Triton 3.6's launcher, whose wrapper costs a microsecond and wants a global allocator."""
-    bare, function, describes = kernel.run.launch, kernel.function, kernel.metadata.global_scratch_size > 0
-    metadata = kernel.metadata.num_warps, cluster, kernel.metadata.shared
-
-    def launch(programs: int, stream: int, *arguments: Any) -> None:
-        clusters, descriptors = programs // cluster, arguments[0][-1] + DESCRIPTORS_AT if describes else None
-        bare(clusters, 1, 1, stream, function, 0, dependent, descriptors, None, metadata, None, None, None, *arguments)
-
-    return launch
 
 
 def _resident(kernel: Any, target: Target) -> int:

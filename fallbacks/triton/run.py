@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attn_hal.fallbacks.triton.cuda_launch import CudaLaunch
 from attn_hal.fallbacks.triton.kernels.arguments import Sizes
 from attn_hal.fallbacks.triton.program import Launch, on_stream
 from attn_hal.fallbacks.triton.sizes import input_getter
@@ -18,6 +19,13 @@ class Step(NamedTuple):
     programs: int
     sizes: Sizes
     scratch_floats: int = 0
+
+
+def _prepared(step: Step) -> Callable[[int, tuple[int, ...]], None]:
+    launch, programs, sizes, _ = step
+    if isinstance(launch, CudaLaunch):
+        return launch.prepared(programs, sizes)
+    return lambda stream, pointers: launch(programs, stream, pointers, sizes, None)
 
 
 def _scratch_allocator(device: torch.device) -> tuple[Callable[[int, int], int], Callable[[int], object]]:
@@ -45,7 +53,7 @@ def launching(steps: Sequence[Step], example: Request, target: Target) -> Kernel
     writes_callers_out = example.out is not None and not clears
     scratch_bytes = 4 * max((step.scratch_floats for step in steps), default=0)
     allocate, release = _scratch_allocator(device)
-    launches = [step[:3] for step in steps]
+    launches = [_prepared(step) for step in steps]
 
     def run(request: Request, stream: int) -> tuple[Any, ...]:
         out = request.new_out() if writes_callers_out else empty(out_shape, dtype=out_dtype, device=device)
@@ -59,8 +67,8 @@ def launching(steps: Sequence[Step], example: Request, target: Target) -> Kernel
         scratch = allocate(scratch_bytes, stream) if scratch_bytes else 0
         try:
             arguments = (*pointers, scratch)
-            for launch, programs, sizes in launches:
-                launch(programs, stream, arguments, sizes, None)
+            for launch in launches:
+                launch(stream, arguments)
         finally:
             if scratch:
                 release(scratch)

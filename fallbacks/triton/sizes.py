@@ -56,7 +56,7 @@ def _key_sizes(request: Request) -> dict[str, int]:
         sizes = {"table_batch": 0, "table_token": 0}
         rows = cache.shape[0]
         whole = capacity = last = cache.shape[-3]
-    if cache.numel() == 0 or rows == 0:
+    if cache.numel() == 0 or rows == 0 or capacity == 0:
         whole = capacity = last = 0
     lengths = {
         "k_tokens": whole if request.uniform_seqlen_k is None else request.uniform_seqlen_k,

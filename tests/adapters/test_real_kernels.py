@@ -77,7 +77,7 @@ def test_no_call_waits_for_the_device(vendor, kind):
 @pytest.mark.parametrize("warm", [False, True])
 def test_graphs_and_eager_calls_share_no_unfilled_constant(vendor, kind, warm):
     verify(_served(_KINDS[kind].build("cuda")))  # Loads the kernel, which a capture can't.
-    call = replace(_KINDS[kind], scale=0.11 + warm / 100).build("cuda")  # Another scale is another plan.
+    call = replace(_KINDS[kind], scale=0.021 + warm / 100).build("cuda")  # Another scale is another plan.
     if warm:
         call.run()
     graph, results = _captured(call)

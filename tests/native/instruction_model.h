@@ -52,11 +52,6 @@ void tile_load(const float* from, int64_t stride) {
 }
 
 template <int Tile>
-void tile_stream(const float* from, int64_t stride) {
-  tile_load<Tile>(from, stride);
-}
-
-template <int Tile>
 void tile_store(float* to, int64_t stride) {
   for (int row = 0; row < tile_rows(Tile); ++row) std::memcpy(to + row * stride, tile_file().words[Tile][row], 64);
 }

@@ -1,5 +1,6 @@
 """Every kernel compiles for each GPU family, within its shared memory, with no GPU present."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from attn_hal.hal.dispatch import request_of
 pytest.importorskip("triton", minversion="3.5")
 
 from attn_hal.fallbacks.triton.append import append_program
+from attn_hal.fallbacks.triton.cuda_launch import parameter_format
 from attn_hal.fallbacks.triton.health import triton_release
 from attn_hal.fallbacks.triton.merge import merge_program
 from attn_hal.fallbacks.triton.program import compile_program
@@ -84,3 +86,13 @@ def test_hopper_kernels_overlap_their_products():
         assert program.function.is_gluon()
         code = compile_program(program, target).asm["sass"]
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA"), (spec, variant)
+
+
+@pytest.mark.skipif(triton_release() != (3, 6), reason="other releases use Triton's own launcher")
+@pytest.mark.parametrize("kernel", ["decode", "prefill-192"])
+def test_the_packed_parameters_are_the_kernel_s(kernel):
+    (spec, variant), target = KERNELS[kernel], TARGETS["sm_90"]
+    program = program_for(variant, _request(spec)[1], target)
+    declared = re.findall(r"^\s*\.param \.(\w+) ", compile_program(program, target).asm["ptx"], re.MULTILINE)
+    spellings = {"P": "u64", "q": "u64", "i": "u32", "f": "f32"}
+    assert [spellings[code] for code in parameter_format(program.arguments)] == declared

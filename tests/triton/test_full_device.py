@@ -81,3 +81,11 @@ def test_prefill_on_a_cache_shared_by_stride_zero():
     shared = {name: call.arguments[name][:1].expand_as(call.arguments[name]) for name in ("k_cache", "v_cache")}
     with attn_hal.use("triton"):
         verify(call.replace(**shared))
+
+
+@pytest.mark.parametrize("batch_idx", [False, True])
+def test_a_page_table_with_no_columns(batch_idx):
+    call = replace(GQA, k_lens=(0, 0, 0), lengths="implied", batch_idx=batch_idx, layout="fused").build("cuda")
+    assert call.arguments["page_table"].shape[1] == 0
+    with attn_hal.use("triton"):
+        verify(call)

@@ -6,23 +6,25 @@
 #include <cmath>
 
 namespace attn_hal {
-extern "C" { __attribute__((visibility("default"))) int64_t attn_hal_tune[32] = {0, 256, 512, 8, 2, 128, 256, 1, 100, 0, 16, 0, 8, 128}; }  // TUNE
 namespace {
 
 // Up to this many rows per KV head, a task's time goes on reading the cache and not on arithmetic.
 constexpr int64_t kNarrowRows = 32;
 constexpr int64_t kMinWideRows = 128;
-#define kMaxRows attn_hal_tune[2]
+constexpr int64_t kMaxRows = 512;
 // These two keep a task's working set in L2.
 constexpr int64_t kRowStateBytes = 512 << 10;
-#define kTileBytes (attn_hal_tune[6] << 10)
+constexpr int64_t kTileBytes = 256 << 10;
+// What a narrow task prefetches at a time.
+constexpr int64_t kNarrowTileBytes = 128 << 10;
+constexpr int64_t kMinSplitKeys = 128;
 // Fetching and packing a key costs about as much as this many rows of arithmetic on it.
 constexpr double kKeyCostInRows = 32;
 // A few microseconds: less is not worth waking a thread for.
 constexpr double kMinTaskCost = 1 << 20;
 // Narrow tasks are cheap to split, so there are more of them to even out the threads.
-#define kNarrowTasksPerThread double(attn_hal_tune[3])
-#define kWideTasksPerThread double(attn_hal_tune[4])
+constexpr double kNarrowTasksPerThread = 8;
+constexpr double kWideTasksPerThread = 2;
 constexpr double kInvariantTasksPerSequence = 32;
 constexpr int64_t kCombineBytes = 64 << 10;
 
@@ -87,22 +89,22 @@ class Scheduler {
   int64_t head_bytes() const { return row_bytes(call_.kv_format, call_.dim) + row_bytes(call_.kv_format, call_.dim_v); }
 
   int64_t tile_keys(bool narrow) const {
-    if (narrow && attn_hal_tune[0]) return attn_hal_tune[0];  // TUNE
     // Fewer keys leave room for more of their heads.
-    if (narrow) return 64 * call_.kv_heads * head_bytes() > (attn_hal_tune[13] << 10) && call_.kv_heads > 1 ? 32 : 64;
-    return std::clamp<int64_t>(kTileBytes / (2 * width_) / 64 * 64, 128, attn_hal_tune[1]);
+    const bool crowded = call_.kv_heads > 1 && kNarrowTileKeys * call_.kv_heads * head_bytes() > kNarrowTileBytes;
+    if (narrow) return crowded ? kNarrowTileKeys / 2 : kNarrowTileKeys;
+    return std::clamp<int64_t>(kTileBytes / (2 * width_) / 64 * 64, 128, kMaxTileKeys);
   }
 
   // Where a token's heads lie side by side, a narrow task takes many of them and so reads memory in long runs.
   int64_t adjacent_heads(int64_t rows, int64_t tile) const {
     if (std::max(call_.k_strides.head, call_.v_strides.head) > head_bytes()) return 1;
-    const int64_t fitting = std::min((attn_hal_tune[13] << 10) / (tile * head_bytes()), row_limit() / stored_rows(rows));
+    const int64_t fitting = std::min(kNarrowTileBytes / (tile * head_bytes()), row_limit() / stored_rows(rows));
     return ceil_div(call_.kv_heads, ceil_div(call_.kv_heads, std::max<int64_t>(fitting, 1)));
   }
 
   // Every split writes a record for each row, which must stay small beside the keys that it reads.
   int64_t min_split_keys(int64_t rows) const {
-    const int64_t keys = std::max<int64_t>(attn_hal_tune[5], 8 * rows);
+    const int64_t keys = std::max<int64_t>(kMinSplitKeys, 8 * rows);
     return call_.batch_invariant ? std::max(keys, std::clamp<int64_t>(32 * rows, 256, 1024)) : keys;
   }
 

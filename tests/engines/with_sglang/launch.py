@@ -23,7 +23,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "TORCHDYNAMO_DISABLE": "1",
 }
-_PATH = ROOT / "tests/engines/with_sglang/startup", ROOT
+_PATH = ROOT / "tests/engines/with_sglang/startup", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])
 ENGINE = {
     "device": "cpu",
     "dtype": "float32",

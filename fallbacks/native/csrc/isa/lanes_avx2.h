@@ -62,7 +62,9 @@ ATTN_HAL_INLINE Bytes look_up_where(Bytes where, Bytes table, Bytes index, Bytes
 }
 
 // `interleave` works within 128 bits. After this, its result is in the order that the bytes first had.
-ATTN_HAL_INLINE Bytes in_interleaving_order(Bytes bytes) { return (Bytes)_mm256_permute4x64_epi64((__m256i)bytes, 0xd8); }
+ATTN_HAL_INLINE Bytes in_interleaving_order(Bytes bytes) {
+  return (Bytes)_mm256_permute4x64_epi64((__m256i)bytes, 0xd8);
+}
 
 ATTN_HAL_INLINE void interleave(Bytes low, Bytes high, Floats* pair) {
   pair[0] = (Floats)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high);

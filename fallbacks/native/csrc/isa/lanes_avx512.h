@@ -36,7 +36,8 @@ ATTN_HAL_INLINE void transpose(Floats (&rows)[kLanes]) {
   __m512i quads[kLanes];
   ATTN_HAL_UNROLL
   for (int i = 0; i < kLanes; i += 4) {
-    const __m512i r0 = (__m512i)rows[i], r1 = (__m512i)rows[i + 1], r2 = (__m512i)rows[i + 2], r3 = (__m512i)rows[i + 3];
+    const __m512i r0 = (__m512i)rows[i], r1 = (__m512i)rows[i + 1], r2 = (__m512i)rows[i + 2],
+                  r3 = (__m512i)rows[i + 3];
     const __m512i a = _mm512_unpacklo_epi32(r0, r1), b = _mm512_unpackhi_epi32(r0, r1);
     const __m512i c = _mm512_unpacklo_epi32(r2, r3), d = _mm512_unpackhi_epi32(r2, r3);
     quads[i] = _mm512_unpacklo_epi64(a, c);

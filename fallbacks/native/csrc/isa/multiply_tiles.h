@@ -14,15 +14,14 @@ struct Multiplier {
     tile_configure(config);
   }
 
-  static int64_t in_place_rows() { return attn_hal_tune[11]; }
+  static int64_t in_place_rows() { return 0; }
 
   ~Multiplier() { tile_release(); }
 
   static void multiply(const Product& product, Panels panels, Lookahead& lookahead) {
     int64_t column = 0;
     if (product.rows > 16) {
-      if (attn_hal_tune[9]) for (; column < product.columns; column += 32) square<true>(product, column, panels, lookahead);
-      for (; column < product.columns; column += 32) square<false>(product, column, panels, lookahead);
+      for (; column < product.columns; column += 32) square(product, column, panels, lookahead);
     } else {
       for (; column + 64 <= product.columns; column += 64) strip<true>(product, column, panels, lookahead);
       if (column < product.columns) strip<false>(product, column, panels, lookahead);
@@ -36,7 +35,6 @@ struct Multiplier {
   }
 
   // 32 rows by 32 columns.
-  template <bool Stream>
   static ATTN_HAL_INLINE void square(const Product product, int64_t column, Panels panels, Lookahead& lookahead) {
     float *const upper = product.result + column, *const lower = upper + 16 * product.result_stride;
     begin_sum<0>(product, upper);
@@ -46,9 +44,9 @@ struct Multiplier {
     const float* right = panels.at(0, column).words;
     for (int64_t done = 0; done < product.depth; done += 16, right += 16 * 16) {
       tile_load<4>(product.left + done, product.left_stride);
-      Stream ? tile_stream<6>(right, 16) : tile_load<6>(right, 16);
+      tile_load<6>(right, 16);
       tile_multiply_add<0, 4, 6>();
-      Stream ? tile_stream<7>(right + panels.stride, 16) : tile_load<7>(right + panels.stride, 16);
+      tile_load<7>(right + panels.stride, 16);
       tile_multiply_add<1, 4, 7>();
       tile_load<5>(product.left + 16 * product.left_stride + done, product.left_stride);
       tile_multiply_add<2, 5, 6>();

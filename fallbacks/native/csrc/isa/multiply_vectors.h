@@ -5,7 +5,7 @@
 
 struct Multiplier {
   // Up to this many rows, reading the cache in place beats packing it.
-  static int64_t in_place_rows() { return attn_hal_tune[10]; }
+  static int64_t in_place_rows() { return 16; }
 
   explicit Multiplier(int64_t /*rows*/) {}
 

@@ -8,12 +8,6 @@
 #include "tiles.h"
 #include "workspace.h"
 
-#ifdef ATTN_HAL_PROFILE  // TUNE
-#define PHASE(n) { const uint64_t now = __rdtsc(); phases_[n] += now - mark_; mark_ = now; }  // TUNE
-#else  // TUNE
-#define PHASE(n)  // TUNE
-#endif  // TUNE
-
 // `Products` is PackedProducts or InPlaceProducts.
 template <class Products>
 class Attention {
@@ -27,28 +21,20 @@ class Attention {
     reader.read(tiles[0]);
     reader.announce(tiles[0], lookahead_, 0);
     lookahead_.finish();
-    PHASE(0)
     load_queries();
-    PHASE(1)
     for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
       const Tile& tile = tiles[turn];
       reader.read(tiles[turn ^ 1]);
-      reader.announce(tiles[turn ^ 1], lookahead_, rows_.heads * tile.count * (space_.depth + space_.columns) * (rows_.count + 64) / 128 + 1);
-      PHASE(2)
+      reader.announce(tiles[turn ^ 1], lookahead_,
+                      rows_.heads * tile.count * (space_.depth + space_.columns) * (rows_.count + 64) / 128 + 1);
       for (int64_t head = 0; head < rows_.heads; ++head) {
         products_.take(tile, head);
-        PHASE(3)
         const Softmax softmax = softmax_of(head);
         for (int64_t row = 0; row < rows_.count; row += kBlockRows) attend_block(tile, softmax, head, row);
       }
       lookahead_.finish();
-      PHASE(0)
     }
     write_results(partials);
-    PHASE(7)
-#ifdef ATTN_HAL_PROFILE  // TUNE
-    for (int i = 0; i < 8; ++i) __atomic_fetch_add(&attn_hal_tune[16 + i], phases_[i], __ATOMIC_RELAXED);  // TUNE
-#endif  // TUNE
   }
 
  private:
@@ -90,7 +76,6 @@ class Attention {
     const int64_t begin = seen_begin / kStep * kStep, count = round_up(seen_end, kStep) - begin;
 
     products_.score(space_.queries + slot * space_.query_stride, rows, begin, count, softmax.two_parts());
-    PHASE(4)
 
     const int64_t origin = tile.first_key + begin, score_stride = space_.score_stride;
     float* const sums = space_.sums + slot * space_.sum_stride;
@@ -98,15 +83,16 @@ class Attention {
       float* const scores = space_.scores + row * score_stride;
       softmax.rewrite(scores, space_.qv_scores + (softmax.two_parts() ? row * score_stride : 0), count);
       softmax.mask(scores, count, {visible[row].begin - origin, std::min(visible[row].end - origin, seen_end - begin)});
-      softmax.weigh(scores, count, {space_.references + slot + row, space_.totals + slot + row, sums + row * space_.sum_stride, space_.columns},
-                    space_.weights + row * space_.weight_stride);
+      softmax.weigh(
+          scores, count,
+          {space_.references + slot + row, space_.totals + slot + row, sums + row * space_.sum_stride, space_.columns},
+          space_.weights + row * space_.weight_stride);
       lookahead_.spend(10 * count / kLanes);
     }
-    PHASE(5)
 
     products_.add_values(
-        {space_.weights, space_.weight_stride, sums, space_.sum_stride, rows, space_.columns, count / kPerWord, true}, begin);
-    PHASE(6)
+        {space_.weights, space_.weight_stride, sums, space_.sum_stride, rows, space_.columns, count / kPerWord, true},
+        begin);
   }
 
   void write_results(char* partials) const {
@@ -134,9 +120,6 @@ class Attention {
   const Workspace space_;
   Lookahead lookahead_;
   Products products_;
-#ifdef ATTN_HAL_PROFILE  // TUNE
-  uint64_t phases_[8] = {}, mark_ = __rdtsc();  // TUNE
-#endif  // TUNE
 };
 
 inline void attend(const Call& call, const Schedule& schedule, const Task& task, char* memory, char* partials) {

@@ -79,12 +79,14 @@ class InPlaceProducts {
   void score(const float* queries, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
     const auto against = [&](RowList keys, int64_t first_word, int64_t words, float* scores) {
       keys.tokens += begin;
-      const Product product{queries + first_word, space_.query_stride, scores, space_.score_stride, rows, count, words, false};
+      const Product product{
+          queries + first_word, space_.query_stride, scores, space_.score_stride, rows, count, words, false};
       with_format(keys, [&](auto format) { dot_products<decltype(format)::value>(product, keys, lookahead_); });
     };
     const bool both = space_.q_words > 0 && space_.qv_words > 0;
     if (space_.q_words > 0) against(reader_.keys(), 0, space_.q_words, space_.scores);
-    if (space_.qv_words > 0) against(reader_.values(), space_.q_words, space_.qv_words, both ? space_.qv_scores : space_.scores);
+    if (space_.qv_words > 0)
+      against(reader_.values(), space_.q_words, space_.qv_words, both ? space_.qv_scores : space_.scores);
     for (int64_t row = 0; both && !two_parts && row < rows; ++row) {
       for (int64_t at = row * space_.score_stride, end = at + count; at < end; at += kLanes) {
         store(space_.scores + at, load(space_.scores + at) + load(space_.qv_scores + at));
@@ -95,7 +97,8 @@ class InPlaceProducts {
   void add_values(const Product& product, int64_t begin) {
     const RowList values = reader_.values();
     with_format(values, [&](auto format) {
-      multiply_on_vectors(product, ValueRows<decltype(format)::value>{values.tokens + begin, values.offset}, lookahead_);
+      multiply_on_vectors(product, ValueRows<decltype(format)::value>{values.tokens + begin, values.offset},
+                          lookahead_);
     });
   }
 

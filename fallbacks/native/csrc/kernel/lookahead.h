@@ -15,13 +15,13 @@ class Lookahead {
   // `tokens` is a multiple of `kStep`. Until a tile has been timed, the cycles are taken to be `expected_cycles`.
   void start(Part first, Part second, int64_t tokens, int64_t expected_cycles) {
     part_ = first, later_ = second;
-    tokens_ = tokens, stream_tokens_ = tokens / attn_hal_tune[12];
+    tokens_ = tokens, stream_tokens_ = tokens / kStreams;
     token_ = 0, offset_ = first.begin;
     const int64_t bursts =
         tokens * (ceil_div(first.end - first.begin, kBurstBytes) + ceil_div(second.end - second.begin, kBurstBytes));
-    interval_ = (spent_ > 0 ? spent_ : expected_cycles) * kUnit * 100 / attn_hal_tune[8] / (bursts + 1);
+    interval_ = (spent_ > 0 ? spent_ : expected_cycles) * kUnit / (bursts + 1);
     spent_ = 0;
-    due_ = bursts > 0 && attn_hal_tune[7] ? 0 : kNever;
+    due_ = bursts > 0 ? 0 : kNever;
   }
 
   ATTN_HAL_INLINE void spend(int64_t cycles) {
@@ -34,7 +34,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int64_t kBurstBytes = 4 * kCacheLine, kUnit = 16, kNever = INT64_MAX;
+  static constexpr int64_t kBurstBytes = 4 * kCacheLine, kStreams = 8, kUnit = 16, kNever = INT64_MAX;
 
   // Several distant tokens take turns, since the hardware then runs ahead in each of their pages.
   ATTN_HAL_INLINE void fetch() {
@@ -42,7 +42,6 @@ class Lookahead {
     ATTN_HAL_UNROLL
     for (int64_t line = 0; line < kBurstBytes; line += kCacheLine) {
       const auto* const at = reinterpret_cast<const char*>(token + offset_ + line);
-      if (attn_hal_tune[7] == 2) { if (line == 0 || offset_ + line < part_.end) __builtin_prefetch(at, 0, 3); continue; }  // TUNE
       if (line == 0 || offset_ + line < part_.end) __builtin_prefetch(at, 0, /*into L2*/ 2);
     }
     due_ += interval_;

@@ -22,8 +22,10 @@ inline void merge_states(const MergeCall& call, Span rows) {
     for (int64_t i = 0; i < call.dim; i += kLanes) {
       const int64_t at = i * element_bytes(format), count = call.dim - i;
       Floats merged{};
-      if (has_a) merged = load_floats(format, call.v_a + call.v_a_strides.offset(0, token, head) + at, count) * weight_a;
-      if (has_b) merged += load_floats(format, call.v_b + call.v_b_strides.offset(0, token, head) + at, count) * weight_b;
+      if (has_a)
+        merged = load_floats(format, call.v_a + call.v_a_strides.offset(0, token, head) + at, count) * weight_a;
+      if (has_b)
+        merged += load_floats(format, call.v_b + call.v_b_strides.offset(0, token, head) + at, count) * weight_b;
       store_floats(format, call.v_merged + call.v_merged_strides.offset(0, token, head) + at, merged, count);
     }
     store_floats(call.s_merged_format, call.s_merged + call.s_merged_strides.offset(0, token, head), splat(lse), 1);

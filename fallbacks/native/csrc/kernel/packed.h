@@ -65,20 +65,23 @@ class PackedProducts {
   void score(const float* queries, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
     const float* const keys = space_.key_panels + begin / kLanes * space_.key_panel_stride;
     const auto over_depth = [&](int64_t first_word, int64_t words, float* scores) {
-      multiplier_.multiply({queries + first_word, space_.query_stride, scores, space_.score_stride, rows, count, words, false},
-                           {keys + first_word * kLanes, space_.key_panel_stride}, lookahead_);
+      multiplier_.multiply(
+          {queries + first_word, space_.query_stride, scores, space_.score_stride, rows, count, words, false},
+          {keys + first_word * kLanes, space_.key_panel_stride}, lookahead_);
     };
     over_depth(0, two_parts ? space_.q_words : space_.depth, space_.scores);
     if (two_parts) over_depth(space_.q_words, space_.qv_words, space_.qv_scores);
   }
 
   void add_values(const Product& product, int64_t begin) {
-    multiplier_.multiply(product, {space_.value_panels + begin / kPerWord * kLanes, space_.value_panel_stride}, lookahead_);
+    multiplier_.multiply(product, {space_.value_panels + begin / kPerWord * kLanes, space_.value_panel_stride},
+                         lookahead_);
   }
 
  private:
   void pack_keys(const RowList& rows, int64_t words, float* panel) const {
-    with_format(rows, [&](auto format) { transpose_into_panel<decltype(format)::value>(rows, words, panel, lookahead_); });
+    with_format(rows,
+                [&](auto format) { transpose_into_panel<decltype(format)::value>(rows, words, panel, lookahead_); });
   }
 
   const Workspace& space_;

@@ -51,12 +51,13 @@ class Softmax {
 
   static ATTN_HAL_INLINE void mask(float* scores, int64_t count, Span visible) {
     if (visible.begin <= 0 && visible.end >= count) return;
-    const int32_t begin = std::clamp<int64_t>(visible.begin, 0, count), end = std::clamp<int64_t>(visible.end, 0, count);
+    const int32_t begin = std::clamp<int64_t>(visible.begin, 0, count),
+                  end = std::clamp<int64_t>(visible.end, 0, count);
     static constexpr int32_t kLaneNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const auto hide = [&](int32_t at) {
       const Ints keys = load<Ints>(kLaneNumbers) + at;
       store(scores + at, (Words)(keys - begin) < static_cast<uint32_t>(std::max(end - begin, 0)) ? load(scores + at)
-                                                                                                : splat(-kInfinity));
+                                                                                                 : splat(-kInfinity));
     };
     for (int32_t at = 0; at < begin; at += kLanes) hide(at);
     for (int32_t at = end / kLanes * kLanes; at < count; at += kLanes) hide(at);

@@ -1,0 +1,95 @@
+"""Launches a kernel that Triton 3.6 compiled for CUDA, with as little host work in each call as possible.
+
+Triton's launcher converts every argument in every call, and an attention kernel has eighty. All but the pointers are
+the same from call to call, so they are packed once and handed to the driver as one block.
+"""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+# A kernel that builds descriptors for the bulk copy engine keeps them here in the call's scratch memory, which is the
+# last of its pointers.
+DESCRIPTORS_AT = 128
+
+_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
+# From cuda.h.
+_CLUSTER_DIMENSION, _CLUSTER_POLICY, _SPREAD, _DEPENDENT_LAUNCH = 4, 5, 1, 6
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_memory", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_char_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+@functools.cache
+def _driver_launch() -> Callable[..., int]:
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+
+
+def _flat(values: Any) -> list[Any]:
+    return [leaf for value in values for leaf in _flat(value)] if isinstance(values, tuple) else [values]
+
+
+def parameter_format(types: Sequence[Any]) -> str:
+    """The `struct` format of a kernel's parameters. Triton adds two pointers: to descriptors, and for its profiler."""
+    spellings = [leaf.partition(":")[0] for leaf in _flat(tuple(types)) if isinstance(leaf, str)]
+    return "".join(_FORMATS.get(spelling, "P") for spelling in spellings) + "PP"
+
+
+class CudaLaunch:
+    def __init__(self, kernel: Any, types: Sequence[Any], dependent: bool, cluster: int) -> None:
+        self._kernel, self._types, self._dependent, self._cluster = kernel, types, dependent, cluster
+        self._describes = kernel.metadata.global_scratch_size > 0
+        # The C function behind Triton's launcher, whose wrapper would want a global allocator for the descriptors.
+        self._bare, self._metadata = kernel.run.launch, (kernel.metadata.num_warps, cluster, kernel.metadata.shared)
+
+    def __call__(self, programs: int, stream: int, *arguments: Any) -> None:
+        descriptors = arguments[0][-1] + DESCRIPTORS_AT if self._describes else None
+        self._bare(
+            programs // self._cluster, 1, 1, stream, self._kernel.function, 0, self._dependent, descriptors, None,
+            self._metadata, None, None, None, *arguments,
+        )  # fmt: skip
+
+    def _config(self, programs: int) -> _Config:
+        warps, cluster, shared_memory = self._metadata
+        settings = [(_DEPENDENT_LAUNCH, 1, 0, 0)] * self._dependent
+        settings += [(_CLUSTER_DIMENSION, cluster, 1, 1), (_CLUSTER_POLICY, _SPREAD, 0, 0)] * (cluster > 1)
+        attributes = b"".join(struct.pack("i4x3I52x", *setting) for setting in settings)
+        return _Config((programs, 1, 1), (32 * warps, 1, 1), shared_memory, None, attributes, len(settings))
+
+    def prepared(self, programs: int, sizes: Any) -> Callable[[int, tuple[int, ...]], None]:
+        """The launch of an attention kernel with these sizes, given the stream and the pointers."""
+        count, layout = len(self._types[0]), struct.Struct(parameter_format(self._types))
+        block = ctypes.create_string_buffer(layout.pack(*[0] * count, *_flat(sizes), 0, 0), layout.size)
+        size, config, lock = ctypes.c_size_t(layout.size), self._config(programs), threading.Lock()
+        extra = (ctypes.c_void_p * 5)(
+            _BUFFER_POINTER, ctypes.addressof(block), _BUFFER_SIZE, ctypes.addressof(size), _END
+        )
+        extra.size = size  # type: ignore[attr-defined]  # It must live as long as its address does.
+        launch = functools.partial(
+            _driver_launch(), ctypes.byref(config), ctypes.c_void_p(self._kernel.function), None, extra
+        )
+        put_pointers, describes = struct.Struct(f"{count}P").pack_into, self._describes
+
+        def run(stream: int, pointers: tuple[int, ...]) -> None:
+            with lock:
+                put_pointers(block, 0, *pointers)
+                if describes:
+                    struct.pack_into("P", block, layout.size - 16, pointers[-1] + DESCRIPTORS_AT)
+                config.stream = stream
+                refused = launch()
+            if refused:  # Triton's launcher gives a new thread its context, and words any other error.
+                self(programs, stream, pointers, sizes, None)
+
+        return run
