@@ -33,7 +33,6 @@ _OPTION_TYPES = {
 }
 _TENSORS, _MERGE_TENSORS = Request._fields[:REQUEST_TENSORS], MergeRequest._fields[:MERGE_TENSORS]
 _OPTIONS = tuple(field for field in Request._fields[REQUEST_TENSORS:] if field not in _CALLBACKS)
-_OP_NAMES = {op: op.name for op in Op}
 _library = torch.library.Library("attn_hal", "DEF")
 
 
@@ -49,7 +48,7 @@ def dispatch_compiled(request: Request | MergeRequest) -> tuple[Any, ...]:
             raise UnsupportedError(f"{field} can't be part of a torch.compile graph: expected None")
     attend = torch.ops.attn_hal.attend if request.v_new is None else torch.ops.attn_hal.append_and_attend
     options = [getattr(request, field) for field in _OPTIONS[1:]]
-    out, first, second = attend(*_detached(request, _TENSORS), _OP_NAMES[request.op], *options)
+    out, first, second = attend(*_detached(request, _TENSORS), request.op.name, *options)
     if request.out is not None:
         request.out.copy_(out)
         out = request.out
