@@ -56,7 +56,6 @@ def stand_in():
         sys.meta_path.append(_Finder(["torchvision", "torchvision.*"]))
     if not importlib.util.find_spec("sgl_kernel"):
         sys.meta_path.append(_Finder(["sgl_kernel.top_k"]))
-        after_import("sglang.srt.custom_op", _use_torch_on_cuda)
         after_import("torch", _describe_no_missing_ops)
 
     # SGLang 1's speculation wants sgl-kernel's CPU build for its bookkeeping. Send it to its own Triton kernels.
@@ -67,17 +66,6 @@ def stand_in():
 
 def _take_the_triton_branch(module):
     module._is_cpu, module._is_xpu = False, True
-
-
-def _use_torch_on_cuda(module):
-    if module._is_cuda:
-        import sgl_kernel
-
-        from tests.engines.with_sglang import absent_kernels
-
-        module.CustomOp.dispatch_forward = lambda layer: layer.forward_native
-        for name in ("fast_topk", "build_tree_kernel_efficient", "verify_tree_greedy"):
-            setattr(sgl_kernel, name, getattr(absent_kernels, name))
 
 
 def _describe_no_missing_ops(torch):

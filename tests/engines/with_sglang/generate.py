@@ -3,7 +3,6 @@
 Usage: attn-hal run -- python -m tests.engines.with_sglang.generate FOLDER, where FOLDER holds job.json.
 """
 
-import functools
 import json
 import os
 import sys
@@ -11,21 +10,11 @@ from pathlib import Path
 
 import attn_hal
 from attn_hal import flash_attn, flash_mla, merge
-from attn_hal.dropin.after_import import after_import
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.request import Request
 
 FOLDER = Path(sys.argv[1])
 JOB = json.loads((FOLDER / "job.json").read_text())
-GRAPH_RUNNERS = [
-    ("model_executor.cuda_graph_runner", "CudaGraphRunner", "graph"),
-    ("speculative.eagle_draft_cuda_graph_runner", "EAGLEDraftCudaGraphRunner", "graph+draft"),
-    ("speculative.eagle_draft_extend_cuda_graph_runner", "EAGLEDraftExtendCudaGraphRunner", "graph+draft_extend"),
-]
-
-
-def note(mode, kind):
-    (FOLDER / f"called {os.getpid()} {mode} {kind}").touch()
 
 
 def watched_dispatch(request, *rest):
@@ -37,26 +26,11 @@ def watched_dispatch(request, *rest):
         kind += "+fp8" * (request.cache.element_size() == 1) + "+window" * (request.window_left >= 0)
         if mode == "wrong":
             request = request._replace(softmax_scale=request.scale / 2)
-    note(mode, kind)
+    (FOLDER / f"called {os.getpid()} {kind}").touch()
     if mode != "torch":
         return dispatch(request, *rest)
     with attn_hal.use("torch"):
         return dispatch(request, *rest)
-
-
-def watch_graphs(runner_name, kind, module):
-    """Notes each replay of one of SGLang 0.5's CUDA graphs. The mode "eager" allows none."""
-    runner_class = getattr(module, runner_name)
-    can_run = runner_class.can_run
-
-    def watched_can_run(runner, batch):
-        mode = (FOLDER / "mode").read_text()
-        replays = mode != "eager" and can_run(runner, batch)
-        if replays:
-            note(mode, kind)
-        return replays
-
-    runner_class.can_run = watched_can_run
 
 
 def main():
@@ -84,8 +58,5 @@ def main():
 
 # SGLang's workers are spawned, and run this much again.
 flash_attn.dispatch = flash_mla.dispatch = merge.dispatch = watched_dispatch
-if JOB["engine"]["device"] == "cuda":
-    for module_name, *what in GRAPH_RUNNERS:
-        after_import(f"sglang.srt.{module_name}", functools.partial(watch_graphs, *what))
 if __name__ == "__main__":
     main()

@@ -1,4 +1,4 @@
-"""Runs SGLang, by default on the CPU, under `attn-hal run`, in a process group of its own."""
+"""Runs SGLang on the CPU under `attn-hal run`, in a process group of its own."""
 
 import contextlib
 import json
@@ -51,12 +51,8 @@ class Answers:
 @dataclass
 class Run:
     answers: dict
-    calls_by_mode: dict
+    calls: set
     workers: int
-
-    @property
-    def calls(self):
-        return set().union(*self.calls_by_mode.values())
 
 
 def _declare_entry_point(folder):
@@ -97,7 +93,7 @@ def generate(folder, model, modes=("usual",), environment=None, **options):
     assert "attn_hal cannot hook" not in log, log
     answers = json.loads((folder / "answers.json").read_text())
     calls = [path.name.split() for path in folder.glob("called *")]
-    kinds = {mode: {kind for *_, when, kind in calls if when == mode} for mode in modes}
+    kinds = {kind for *_, kind in calls}
     workers = {worker for _, worker, *_ in calls}
     return Run({mode: Answers.of(details) for mode, details in answers.items()}, kinds, len(workers))
 

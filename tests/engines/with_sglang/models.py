@@ -10,7 +10,7 @@ transformers = pytest.importorskip("transformers")
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 12
-_CLEAR_LEAD = 0.04
+_CLEAR_LEAD = 0.004
 
 _PREFIX = "The lighthouse keeper kept a diary for forty years, and wrote in it every night before lighting the lamp. "
 _ENDINGS = ["On the first page he", "The storm of 1911", "His daughter, who read it years later, said that", "Why"]
@@ -93,7 +93,7 @@ def gemma2(folder):
         sliding_window=12,
         hidden_act="gelu_pytorch_tanh",
     )
-    return _answered_without_ties(_save_random(config, folder), _CLEAR_LEAD / 10)  # It runs in float32 only.
+    return _answered_without_ties(_save_random(config, folder))
 
 
 # Weights this large make attention sharp, so that the tokens depend on it.
@@ -120,13 +120,13 @@ def _save_random(config, folder, noise=0.0):
     return str(folder)
 
 
-def _answered_without_ties(folder, clear_lead=_CLEAR_LEAD):
-    """Random prompts with a shared prefix, leaving out those on which 16-bit rounding could pick another token."""
+def _answered_without_ties(folder):
+    """Random prompts with a shared prefix, leaving out those on which rounding could pick another token."""
     model, numbers = _reference(folder), random.Random(0)
     prefix, answers = numbers.choices(range(3, 512), k=37), []
     for length in (3, 30, 11, 1):
         candidates = (_greedy(model, prefix + numbers.choices(range(3, 512), k=length)) for _ in range(100))
-        answers.append(next(answer for answer, lead in candidates if lead > clear_lead))
+        answers.append(next(answer for answer, lead in candidates if lead > _CLEAR_LEAD))
     return Model(folder, *map(list, zip(*answers, strict=True)))
 
 

@@ -35,6 +35,7 @@ def main():
     options = parser.parse_args()
     length = options.prompt_tokens + options.new_tokens
     settings = {"dtype": options.dtype, "context_length": length + 16, "max_total_tokens": 2 * options.prompts * length}
+    settings["sleep_on_idle"] = True  # Or the engine that waits would keep a core busy.
     numbers, folder = random.Random(0), models.smollm2_folder()
 
     with contextlib.ExitStack() as stack:
