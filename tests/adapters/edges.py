@@ -57,7 +57,7 @@ EDGES = {
     "mla-5-heads": replace(LATENT, heads=5, q_lens=(3, 3, 3)),
     "mla-fused": replace(LATENT, layout="fused"),
     "mla-head-major": replace(LATENT, q_lens=(2, 2, 2), layout="head_major"),
-    # FlashMLA rounds the tokens' scales to bfloat16, which shows in the LSE of larger scores.
+    # On larger scores, FlashMLA's own rounding takes its LSE just past the tolerance.
     "sparse-decode-sink": replace(SPARSE_DECODE, queries=2, heads=128, sinks=True, scale=0.03),
     "sparse-decode-head-major": replace(SPARSE_DECODE, queries=2, layout="head_major"),
     "sparse-prefill-fused": replace(SPARSE_PREFILL, heads=128, layout="fused"),
