@@ -76,7 +76,7 @@ FAULTS = {
         _cases("native and rotary"),
     ),
     "fa3-offsets-of-q-for-k": Fault(
-        "adapters/routes/fa3.py", "cu_seqlens_k=each.cu_seqlens_k", "cu_seqlens_k=each.cu_seqlens_q", _stand_in("fa3")
+        "adapters/routes/fa3.py", "each.cu_seqlens_k, *scales", "each.cu_seqlens_q, *scales", _stand_in("fa3")
     ),
     "flash-mla-lse-left-in-base-2": Fault(
         "adapters/routes/mla.py",
