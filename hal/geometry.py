@@ -33,7 +33,7 @@ def _same_metadata(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         pass
 
     def describe(*values: Any) -> list[Any]:
-        return [t is not None and (t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in values]
+        return [(type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()) for t in values]
 
     expected = describe(*tensors)
     return lambda *values: describe(*values) == expected

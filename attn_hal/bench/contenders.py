@@ -121,7 +121,9 @@ def _gather_and_sdpa(x: Inputs) -> Call:
         if x.page_table is None:
             tokens = cache[starts[sequence] : starts[sequence + 1]]
         else:
-            tokens = cache.index_select(0, x.page_table[sequence, : -(-length // w.page)]).flatten(0, 1)[:length]
+            pages = cache.view(torch.uint8) if w.fp8 else cache  # Older torch can't gather FP8.
+            tokens = pages.index_select(0, x.page_table[sequence, : -(-length // w.page)]).flatten(0, 1)[:length]
+            tokens = tokens.view(cache.dtype)
         return tokens.to(torch.bfloat16).transpose(0, 1)[:, None]
 
     def attend(sequence: int) -> Tensor:

@@ -13,6 +13,7 @@ from attn_hal.conformance.judge import require_unchanged
 
 PAGED_APPEND = replace(APPEND, page_size=16)
 ROTARY = replace(APPEND, rotary_dim=64)
+SHARING = replace(DECODE, k_lens=(5, 9, 2))
 # What the message must say, the good call, and what to change in its arguments.
 MALFORMED = [
     ("k_cache has 2 heads, expected a divisor of the 3", DECODE, lambda a: {"q": a["q"][:, :3]}),
@@ -23,6 +24,9 @@ MALFORMED = [
     ("q is None", DECODE, lambda a: {"q": None}),
     ("q is a FakeTensor", DECODE, lambda a: {"q": FakeTensorMode().from_tensor(a["q"])}),
     ("q is lazily negated", DECODE, lambda a: {"q": torch._neg_view(a["q"])}),
+    # With one tensor given twice, repeated calls are recognised without torch's guards.
+    ("q is a FakeTensor", SHARING, lambda a: {"q": FakeTensorMode().from_tensor(a["q"])}),
+    ("q is lazily negated", SHARING, lambda a: {"q": torch._neg_view(a["q"])}),
     ("qv is None", DECODE, lambda a: {"only_qv": True}),
     ("out has dtype", DECODE, lambda a: {"out": a["q"].float()}),
     ("out has strides", DECODE, lambda a: {"out": a["q"][:1].expand(3, -1, -1)}),
@@ -50,11 +54,15 @@ MALFORMED = [
 @pytest.mark.parametrize("provider", ["torch", "native"])
 def test_malformed(message, spec, changes, provider):
     good = spec.build()
+    if spec is SHARING:
+        good = good.replace(v_cache=good.arguments["k_cache"])
     bad = good.replace(**changes(good.arguments))
     watched = bad.replace(q=good.arguments["q"])  # A spoiled q may have no memory to compare.
     before = watched.clone()
     with attn_hal.use(provider, "torch"):
-        good.clone().run()  # What is remembered of a good call must not let a bad one through.
+        (
+            good if spec is SHARING else good.clone()
+        ).run()  # What is remembered of a good call must not let a bad one through.
         with pytest.raises((ValueError, TypeError), match=message):
             bad.run()
     require_unchanged(watched, before)

@@ -102,8 +102,9 @@ def test_meta_tensors_give_shapes():
 
 
 @pytest.mark.parametrize(("merge", "lse"), [(attn_hal.merge_state, 2.3219), (attn_hal.merge_state_v2, 2.1269)])
-def test_merge_bases(merge, lse, target):
-    v, s = torch.ones(1, 1, 8, dtype=torch.bfloat16, device=target.device), torch.zeros(1, 1, device=target.device)
+def test_merge_bases(merge, lse, own_target):
+    device = own_target.device
+    v, s = torch.ones(1, 1, 8, dtype=torch.bfloat16, device=device), torch.zeros(1, 1, device=device)
     assert float(merge(v, s, v, s + 2)[1]) == pytest.approx(lse, abs=1e-4)
 
 

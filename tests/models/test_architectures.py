@@ -68,6 +68,8 @@ def test_beam_search_matches_eager():
 
 @pytest.mark.parametrize("side", [None, "left"])
 def test_compiled_model_matches_eager(side):
+    if side is None and torch.__version__ < "2.9":
+        pytest.skip("this torch can't trace the constructor of transformers' cache")
     batch = padded_batch(side) if side else {"input_ids": padded_batch("none")["input_ids"]}
 
     def last_logits(model):
