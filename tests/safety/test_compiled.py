@@ -58,6 +58,8 @@ class OurOps(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", EVERY_FUNCTION)
 def test_whole_graph(name):
+    if name == "append-to-one-buffer" and torch.__version__ < "2.5":
+        pytest.skip("this torch can't compile writes to two views of one buffer with dynamic shapes")
     verify(compiled(SPECS[name].build()))
 
 
