@@ -1,12 +1,15 @@
 """Conversions bit by bit, and the corners of the online softmax."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from attn_hal import merge_state_v2
 from attn_hal.conformance import Call, verify
+from attn_hal.conformance.cases import SPARSE_DECODE
+from attn_hal.conformance.oracle import evaluate
 from attn_hal.flash_attn import flash_attn_with_kvcache
 from attn_hal.hal.request import FLOAT_DTYPES, FP8_DTYPES
 
@@ -79,3 +82,9 @@ def test_a_visible_nan_shows(position, dtype, isa, threads):
 def test_the_callers_rounding_mode_is_restored(isa):
     attention_over(torch.zeros(5), torch.float32).run()
     assert torch.tensor(2.0**-126) / 4 > 0
+
+
+@pytest.mark.parametrize("heads", [4, 40])
+def test_the_656_byte_cache_is_not_rounded_before_its_scores(isa, heads):
+    call = replace(SPARSE_DECODE, heads=heads, scale=0.5).build()
+    torch.testing.assert_close(call.run()[1].double(), evaluate(call.function, call.arguments)[1], atol=1e-3, rtol=0)

@@ -1,6 +1,7 @@
 // One task: for each tile of keys, each head, each block of rows: scores, softmax, values.
 #pragma once
 
+#include "group_scales.h"
 #include "in_place.h"
 #include "packed.h"
 #include "results.h"
@@ -75,7 +76,12 @@ class Attention {
     if (seen_begin >= seen_end) return;
     const int64_t begin = seen_begin / kStep * kStep, count = round_up(seen_end, kStep) - begin;
 
-    products_.score(space_.queries + slot * space_.query_stride, rows, begin, count, softmax.two_parts());
+    const float* const queries = space_.queries + slot * space_.query_stride;
+    if (scores_by_groups(call_.kv_format)) {
+      score_by_groups(space_, tile.k + begin, rows, count, products_.span_product(queries, rows, begin, count));
+    } else {
+      products_.score(queries, rows, begin, count, softmax.two_parts());
+    }
 
     const int64_t origin = tile.first_key + begin, score_stride = space_.score_stride;
     float* const sums = space_.sums + slot * space_.sum_stride;

@@ -76,6 +76,16 @@ class InPlaceProducts {
 
   void take(const Tile& tile, int64_t head) { reader_.select(tile, head, 0, round_up(tile.count, kStep)); }
 
+  auto span_product(const float* queries, int64_t rows, int64_t begin, int64_t count) {
+    const RowList keys = reader_.keys();
+    return [=](int64_t first_word, int64_t words, float* scores) {
+      const Product product{
+          queries + first_word, space_.query_stride, scores, space_.score_stride, rows, count, words, false};
+      const RowList span{keys.format, keys.tokens + begin, keys.offset + row_bytes(keys.format, first_word * kPerWord)};
+      with_format(span, [&](auto format) { dot_products<decltype(format)::value>(product, span, lookahead_); });
+    };
+  }
+
   void score(const float* queries, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
     const auto against = [&](RowList keys, int64_t first_word, int64_t words, float* scores) {
       keys.tokens += begin;

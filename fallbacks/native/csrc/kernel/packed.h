@@ -61,14 +61,19 @@ class PackedProducts {
     }
   }
 
-  // Fills `scores` for `count` of the tile's keys from `begin`; with `two_parts`, qv·v goes to `qv_scores`.
-  void score(const float* queries, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
+  // A function that multiplies a span of the queries' depth by `count` of the tile's keys from `begin`.
+  auto span_product(const float* queries, int64_t rows, int64_t begin, int64_t count) {
     const float* const keys = space_.key_panels + begin / kLanes * space_.key_panel_stride;
-    const auto over_depth = [&](int64_t first_word, int64_t words, float* scores) {
+    return [=](int64_t first_word, int64_t words, float* scores) {
       multiplier_.multiply(
           {queries + first_word, space_.query_stride, scores, space_.score_stride, rows, count, words, false},
           {keys + first_word * kLanes, space_.key_panel_stride}, lookahead_);
     };
+  }
+
+  // Fills `scores` for those keys; with `two_parts`, qv·v goes to `qv_scores`.
+  void score(const float* queries, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
+    const auto over_depth = span_product(queries, rows, begin, count);
     over_depth(0, two_parts ? space_.q_words : space_.depth, space_.scores);
     if (two_parts) over_depth(space_.q_words, space_.qv_words, space_.qv_scores);
   }

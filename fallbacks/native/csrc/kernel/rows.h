@@ -51,8 +51,9 @@ class RowReader {
 
   ATTN_HAL_INLINE RowList keys() {
     if (!stages_keys_) return keys_;
-    const RowList keys = stage(keys_, call_.dim);
-    if (call_.flash_mla) values_ = keys;  // Its V is the start of K.
+    const bool unscaled = scores_by_groups(call_.kv_format);
+    const RowList keys = stage(keys_, call_.dim, unscaled);
+    if (call_.flash_mla && !unscaled) values_ = keys;  // Its V is the start of K.
     return keys;
   }
 
@@ -64,8 +65,9 @@ class RowReader {
  private:
   bool needs_staging(int64_t dim) const { return element_bytes(call_.kv_format) == 1 || dim % kStep != 0; }
 
-  RowList stage(const RowList& rows, int64_t dim) const {
-    stage_rows(rows.format, {rows.tokens, rows.offset, count_, dim, space_.staged, space_.staged_stride}, lookahead_);
+  RowList stage(const RowList& rows, int64_t dim, bool unscaled = false) const {
+    const RowCopy copy{rows.tokens, rows.offset, count_, dim, space_.staged, space_.staged_stride, unscaled};
+    stage_rows(rows.format, copy, lookahead_);
     return {staged_format(rows.format), staged_, 0};
   }
 

@@ -62,7 +62,10 @@ struct RowCopy {
   int64_t offset, rows, dim;
   float* to;
   int64_t stride;
+  bool unscaled = false;  // 656-byte tokens only
 };
+
+constexpr bool scores_by_groups(Format stored) { return stored == Format::packed656 && kOperandFormat == Format::bf16; }
 
 template <Format Stored>
 ATTN_HAL_INLINE Fp8Widener<Stored> fp8_widener() {
@@ -116,7 +119,8 @@ inline void unpack_tokens(const RowCopy& copy, Lookahead& lookahead) {
       to += kStep / kPerWord;
     };
     for (int64_t at = 0; at < kPackedLatent; at += kVectorBytes) {
-      const float scale = load<float>(token + kPackedLatent + at / kPackedScaleGroup * sizeof(float));
+      const float scale =
+          copy.unscaled ? 1 : load<float>(token + kPackedLatent + at / kPackedScaleGroup * sizeof(float));
       Floats pair[2];
       widener.widen(load(token + at), pair);
       put(reinterpret_cast<const char*>(pair), scale);

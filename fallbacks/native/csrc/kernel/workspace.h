@@ -44,7 +44,7 @@ struct Workspace {
     take(value_panels, columns / kLanes * value_panel_stride);
     take(scores, kBlockRows * score_stride);
     take(weights, kBlockRows * weight_stride);
-    take(qv_scores, call.dim_qv ? kBlockRows * score_stride : 0);
+    take(qv_scores, call.dim_qv || scores_by_groups(call.kv_format) ? kBlockRows * score_stride : 0);
     take(staged, kNarrowTileKeys * staged_stride);
     take(queries, rows * query_stride);
     take(sums, rows * sum_stride);
