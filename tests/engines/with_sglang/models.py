@@ -10,7 +10,6 @@ transformers = pytest.importorskip("transformers")
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 12
-_CLEAR_LEAD = 0.004
 
 _PREFIX = "The lighthouse keeper kept a diary for forty years, and wrote in it every night before lighting the lamp. "
 _ENDINGS = ["On the first page he", "The storm of 1911", "His daughter, who read it years later, said that", "Why"]
@@ -39,7 +38,8 @@ def smollm2():
 
 
 def deepseek(folder):
-    return _answered_without_ties(_save_deepseek(folder))
+    # Where a token leads by this much, a near copy of the model mostly drafts it too.
+    return _answered_without_ties(_save_deepseek(folder), clear_lead=0.04)
 
 
 def _save_deepseek(folder, noise=0.0):
@@ -93,7 +93,7 @@ def gemma2(folder):
         sliding_window=12,
         hidden_act="gelu_pytorch_tanh",
     )
-    return _answered_without_ties(_save_random(config, folder))
+    return _answered_without_ties(_save_random(config, folder), clear_lead=0.004)
 
 
 # Weights this large make attention sharp, so that the tokens depend on it.
@@ -120,13 +120,13 @@ def _save_random(config, folder, noise=0.0):
     return str(folder)
 
 
-def _answered_without_ties(folder):
+def _answered_without_ties(folder, clear_lead):
     """Random prompts with a shared prefix, leaving out those on which rounding could pick another token."""
     model, numbers = _reference(folder), random.Random(0)
     prefix, answers = numbers.choices(range(3, 512), k=37), []
     for length in (3, 30, 11, 1):
         candidates = (_greedy(model, prefix + numbers.choices(range(3, 512), k=length)) for _ in range(100))
-        answers.append(next(answer for answer, lead in candidates if lead > _CLEAR_LEAD))
+        answers.append(next(answer for answer, lead in candidates if lead > clear_lead))
     return Model(folder, *map(list, zip(*answers, strict=True)))
 
 
