@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import Request, table_extent, table_row_capacity
+from attn_hal.hal.request import Request, last_row_capacity, table_row_capacity
 
 T = TypeVar("T")
 Getter = Callable[[Any], Any]
@@ -110,8 +110,7 @@ def whole_rows(request: Request) -> Getter:
     def widened(each: Request) -> Tensor:
         view = each.page_table
         assert view is not None
-        width = min(table_row_capacity(view), table_extent(view) - (rows - 1) * step, most)
-        return view.as_strided((rows, width), (step, 1))
+        return view.as_strided((rows, min(last_row_capacity(view), most)), (step, 1))
 
     return widened
 

@@ -184,11 +184,16 @@ def table_row_capacity(table: Tensor) -> int:
     """How many entries a page table's row may hold.
 
     Engines capture a narrow view of a wide table in a graph and replay it with long sequences, so on an accelerator a
-    row runs to the next one (a single row, to the end of the storage). The last row is also cut by `table_extent`.
+    row runs to the next one (a single row, to the end of the storage). For the last row, see `last_row_capacity`.
     """
     if table.device.type == "cpu" or table.shape[1] == 0:  # A tensor with no elements has no address.
         return table.shape[1]
     return table_extent(table) if table.shape[0] == 1 else max(table.shape[1], table.stride(0))
+
+
+def last_row_capacity(table: Tensor) -> int:
+    """`table_row_capacity` for the last row, which the end of the storage may cut."""
+    return min(table_row_capacity(table), table_extent(table) - (table.shape[0] - 1) * table.stride(0))
 
 
 def table_extent(table: Tensor) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.adapters import operands, slots
-from attn_hal.adapters.base import Route, dtype_refusals
+from attn_hal.adapters.base import HALF_DTYPES, Route, dtype_refusals
 from attn_hal.adapters.functions import entry_point, parameters, taking
 from attn_hal.adapters.packages import Unusable
 from attn_hal.detect import DeviceInfo
@@ -96,7 +96,7 @@ class FlashMla(Route):
                 yield "ignores descale_k on a 16-bit cache"
         elif signature.kv_dtype not in _HYGON_FP8_NAMES:
             yield f"has no name for {signature.kv_dtype}, and would decode it as another FP8 type"
-        elif signature.q_dtype not in (torch.bfloat16, torch.float16):
+        elif signature.q_dtype not in HALF_DTYPES:
             yield f"q is {signature.q_dtype}, not a 16-bit type"
 
     def _sparse_refusals(self, signature: Signature) -> Iterator[str]:

@@ -84,7 +84,8 @@ class AttentionPlanner(Planner):
 
     def _most_keys(self, sizes: Sizes) -> int:
         """The most keys that one query can see."""
-        return int(min(sizes.k_capacity, sizes.window_left + sizes.window_right + 1, sizes.chunk or UNBOUNDED))
+        capacity = UNBOUNDED if self.invariant else sizes.k_capacity  # The cache's size may change with the batch.
+        return int(min(capacity, sizes.window_left + sizes.window_right + 1, sizes.chunk or UNBOUNDED))
 
     def _too_few_tiles(self, sizes: Sizes, packed: bool) -> bool:
         """Whether a short extend over a long prefix would leave most cores idle unless its keys are split."""
@@ -158,8 +159,7 @@ class AttentionPlanner(Planner):
 
     def _brief(self, sizes: Sizes, rows: int, short_rows: int) -> Step | None:
         """The one launch that serves where every program has only a few keys."""
-        # The cache's size may change with the batch.
-        most_keys = self._most_keys(sizes._replace(k_capacity=UNBOUNDED) if self.invariant else sizes)
+        most_keys = self._most_keys(sizes)
         most_pieces = 1 if self.invariant else MAX_CLUSTER.value
         if Variant.BRIEF not in self._variants or most_keys > most_pieces * _SHORT_KEYS:
             return None
@@ -175,10 +175,9 @@ class AttentionPlanner(Planner):
 
     def _even_pieces(self, sizes: Sizes, kernel: _Kernel, lanes: int) -> int:
         """Into how many pieces to cut every sequence alike, or 0 where sharing by the real lengths repays its cost."""
-        if self.invariant:
-            # The cache's size may change with the batch.
-            return int(self._most_keys(sizes._replace(k_capacity=UNBOUNDED)) <= _SHORT_KEYS)
         most_keys, whole = self._most_keys(sizes), sizes.sequences * lanes
+        if self.invariant:
+            return int(most_keys <= _SHORT_KEYS)
         uniform = sizes.window_left < UNBOUNDED or self.signature.op in SPARSE_OPS
         if most_keys <= _SHORT_KEYS or (uniform and whole >= 0.75 * kernel.capacity and most_keys <= 2048):
             return 1

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from attn_hal.fallbacks.triton.kernels.arguments import UNBOUNDED, Pointers, Schedule, Sizes
-from attn_hal.hal.request import FLASH_MLA_OPS, SPARSE_OPS, Op, Request, table_extent, table_row_capacity
+from attn_hal.hal.request import FLASH_MLA_OPS, SPARSE_OPS, Op, Request, last_row_capacity, table_row_capacity
 
 _INPUT_POINTERS = Pointers._fields[: Pointers._fields.index("out")]
 NO_SCHEDULE = Schedule(*[0] * len(Schedule._fields))
@@ -51,7 +51,7 @@ def _key_sizes(request: Request) -> dict[str, int]:
         rows, page_size, row = table.shape[0], cache.shape[1], table_row_capacity(table)
         sizes = {"table_batch": table.stride(0), "table_token": 0}
         whole, capacity = table.shape[1] * page_size, row * page_size
-        last = min(row, table_extent(table) - (rows - 1) * table.stride(0)) * page_size
+        last = last_row_capacity(table) * page_size
     else:
         sizes = {"table_batch": 0, "table_token": 0}
         rows = cache.shape[0]

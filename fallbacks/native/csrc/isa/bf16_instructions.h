@@ -21,7 +21,6 @@ ATTN_HAL_INLINE void tile_load(const float* from, int64_t stride) {
   __asm__ volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
 }
 
-// For data that is not wanted again soon, and should not push other data out of L1.
 template <int Tile>
 ATTN_HAL_INLINE void tile_store(float* to, int64_t stride) {
   __asm__ volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(Tile) : "memory");
