@@ -124,3 +124,11 @@ def fast_target(request):
 def gpu_target(request):
     """Each provider whose kernels can be captured in a CUDA graph."""
     yield from _in_force(request)
+
+
+@pytest.fixture
+def set_threads():
+    """Sets torch's thread count for this test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

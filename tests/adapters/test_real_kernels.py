@@ -12,6 +12,7 @@ from attn_hal.conformance.cases import DECODE, DENSE, EXTEND, LATENT, PREFILL, S
 from attn_hal.hal.resolver import obstacle_of
 from tests.adapters.edges import EDGES
 from tests.conftest import missing
+from tests.strides import with_odd_strides
 
 _ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("flash_mla", "vllm", "sgl_kernel", "flash_attn")]
 _KINDS = {
@@ -113,14 +114,7 @@ def test_a_narrow_captured_table_replays_long(vendor, spec, batch):
 )
 def test_dimensions_of_size_one_carry_any_stride(vendor, spec, stride):
     call = spec.build("cuda")
-    odd = {
-        name: tensor.as_strided(
-            tensor.shape, [stride if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
-        )
-        for name, tensor in call.arguments.items()
-        if isinstance(tensor, torch.Tensor)
-    }
-    compare(call, _served(call.replace(**odd)).run())
+    compare(call, _served(with_odd_strides(call, stride)).run())
 
 
 @pytest.mark.parametrize("kind", ["decode", "mla", "sparse-decode", "sparse-prefill"])

@@ -11,6 +11,7 @@ from attn_hal.conformance import Merge, compare, verify
 from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND, LATENT, PREFIXED, SPARSE_PREFILL
 from attn_hal.flash_attn import flash_attn_varlen_func
 from tests.conftest import Target
+from tests.strides import with_odd_strides
 
 FP8 = torch.float8_e4m3fn
 OUR_RULES = {
@@ -35,15 +36,9 @@ def test_rule(spec, own_target):
 def test_as_sglang_calls_it(fast_target):
     """cu_seqlens_k_new comes without k, dimensions of size 1 carry any stride, and the result is viewed."""
     call = replace(ABSORBED, q_lens=(1,), k_lens=(37,)).build(fast_target.device)
-    odd = {
-        name: tensor.as_strided(
-            tensor.shape, [7 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
-        )
-        for name, tensor in call.arguments.items()
-        if isinstance(tensor, torch.Tensor)
-    }
+    odd = with_odd_strides(call, 7)
     offsets = call.arguments["cu_seqlens_q"] * 37
-    out, _ = verify(call.replace(**odd, cu_seqlens_k_new=offsets, scheduler_metadata=None, pack_gqa=True, sm_margin=4))
+    out, _ = verify(odd.replace(cu_seqlens_k_new=offsets, scheduler_metadata=None, pack_gqa=True, sm_margin=4))
     assert out.view(-1, 16 * 512).shape == (1, 8192)
 
 

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 
 from attn_hal.fallbacks.native import library, provider
 from attn_hal.hal.policy import Policy, in_force
@@ -42,11 +41,3 @@ def isa(request, built, serve):
         pytest.skip(f"this CPU goes no higher than {loaded.isa}")
     with serve(loaded):
         yield loaded
-
-
-@pytest.fixture
-def threads():
-    """Sets torch's thread count for this test."""
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)

@@ -49,11 +49,11 @@ def test_recordings(isa, load):  # noqa: F811
 
 
 @pytest.mark.parametrize("spec", SCHEDULED.values(), ids=SCHEDULED)
-def test_calls_shared_among_threads(spec, isa, threads):
+def test_calls_shared_among_threads(spec, isa, set_threads):
     call = spec.build()
-    threads(7)
+    set_threads(7)
     results = call.run()
-    threads(1)
+    set_threads(1)
     compare(call, results)
 
 

@@ -72,10 +72,10 @@ def test_unusual_scales(options, isa):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("position", [0, 500, 999])
-def test_a_visible_nan_shows(position, dtype, isa, threads):
+def test_a_visible_nan_shows(position, dtype, isa, set_threads):
     scores = torch.zeros(1000)
     scores[position] = math.nan
-    threads(4)
+    set_threads(4)
     assert all(result.isnan().all() for result in attention_over(scores, dtype).run())
 
 

@@ -13,20 +13,20 @@ from tests.safety.test_determinism import BATCHES, regrouped, rows_of
 
 
 @pytest.mark.parametrize("name", ["keys", "uneven-heads", "rows", "rows-and-keys", "mla", "sparse-decode"])
-def test_invariant_bits_on_any_thread_count(name, isa, serve, threads):
+def test_invariant_bits_on_any_thread_count(name, isa, serve, set_threads):
     call = SCHEDULED[name].build()
     with serve(isa, batch_invariant=True):
-        threads(1)
+        set_threads(1)
         alone = call.run()
         for count in (2, 9):
-            threads(count)
+            set_threads(count)
             assert_same_bits(call.run(), alone, f"{count} threads")
 
 
-def test_invariant_bits_in_a_mixed_batch(isa, serve, threads):
+def test_invariant_bits_in_a_mixed_batch(isa, serve, set_threads):
     spec = BATCHES["mixed-window-sinks"]
     call = spec.build()
-    threads(3)
+    set_threads(3)
     with serve(isa, batch_invariant=True):
         together = call.run()
         for sequence in range(len(spec.k_lens)):
@@ -44,19 +44,19 @@ def share_of_other_threads(call):
 
 
 @pytest.mark.parametrize("entry", ["torch_parallel_for", "gomp_parallel"])
-def test_one_long_sequence_runs_on_torchs_threads(entry, built, serve, threads):
+def test_one_long_sequence_runs_on_torchs_threads(entry, built, serve, set_threads):
     if not getattr(built.pool, entry):
         pytest.skip(f"this torch has no {entry}")
     call = replace(LONG, q_lens=(1,), k_lens=(30_000,), kv_heads=1).build()
     with serve(replace(built, pool=Pool(**{entry: getattr(built.pool, entry)}))):
-        threads(1)
+        set_threads(1)
         assert share_of_other_threads(call) < 0.1
-        threads(4)
+        set_threads(4)
         assert share_of_other_threads(call) > 0.3
         verify(call)
 
 
-def test_with_no_pool_the_caller_does_all_the_work(built, serve, threads):
-    threads(4)
+def test_with_no_pool_the_caller_does_all_the_work(built, serve, set_threads):
+    set_threads(4)
     with serve(replace(built, pool=Pool())):
         verify(LONG.build())

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from attn_hal.hal import policy
 from attn_hal.hal.settings import settings
@@ -18,10 +17,3 @@ def live_check(monkeypatch):
     with policy.in_force(policy.Policy(policy.current.get().names)):
         yield
     forget()
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
