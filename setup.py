@@ -1,4 +1,4 @@
-"""Builds the CPU kernels. Without a C++17 compiler the install goes on, and `torch` serves in their place."""
+"""Builds the CPU kernels and the shortcut for repeated calls. Without a C++17 compiler the install goes on."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("fallbacks/native/csrc")
+KERNELS = "attn_hal.fallbacks.native.kernels"
 # No -march: each file in csrc/isa names its own instruction set, and the library chooses among them when it runs.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno"]
 FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden", "-Wno-psabi"]
@@ -15,7 +15,9 @@ FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden", "-Wno-psabi"]
 
 class BuildKernels(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        """ctypes loads it, so it has no Python tag. The second dot keeps it from passing for a module."""
+        """ctypes loads the kernels, so they have no Python tag. The second dot keeps them from passing for a module."""
+        if not KERNELS.endswith(fullname):
+            return super().get_ext_filename(fullname)
         return os.path.join(*fullname.split(".")) + ".cpu.so"
 
     def build_extensions(self) -> None:
@@ -29,14 +31,18 @@ class BuildKernels(build_ext):
         super().build_extensions()
 
 
-kernels = Extension(
-    "attn_hal.fallbacks.native.kernels",
-    sources=sorted(path.as_posix() for path in SOURCES.rglob("*.cpp")),
-    depends=sorted(path.as_posix() for path in SOURCES.rglob("*.h")),
-    extra_compile_args=FLAGS,
-    language="c++",
-    optional=True,
-    py_limited_api=True,
-)
+def extension(name: str, folder: str) -> Extension:
+    sources, headers = (sorted(path.as_posix() for path in Path(folder).rglob(kind)) for kind in ("*.cpp", "*.h"))
+    return Extension(
+        name, sources, depends=headers, extra_compile_args=FLAGS, language="c++", optional=True, py_limited_api=True
+    )
 
-setup(ext_modules=[kernels], cmdclass={"build_ext": BuildKernels}, options={"bdist_wheel": {"py_limited_api": "cp310"}})
+
+setup(
+    ext_modules=[
+        extension(KERNELS, "fallbacks/native/csrc"),
+        extension("attn_hal.hal.shortcut._extension", "hal/shortcut/csrc"),
+    ],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

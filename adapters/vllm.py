@@ -67,6 +67,7 @@ class _Fa3(_FlashAttention):
     features = fa3.FA3_FEATURES | {Feature.WINDOW}
     binaries = ("vllm/vllm_flash_attn/_vllm_fa3_C*.so",)
     wide_offsets = True
+    recorded = True
     generation = 3
     keywords = ("q_v", "window_size", *fa3.DESCALES, "num_splits", "out")
 
@@ -91,10 +92,10 @@ class _Fa3(_FlashAttention):
             num_splits=split_hint(request),
         )
         offsets, scales, keys = operands.query_offsets(request), fa3.descales(request), _keys(request)
-        batched, wants_lse = request.cu_seqlens_q is None, needs_lse(request)
+        batched, wants_lse, takes_out = request.cu_seqlens_q is None, needs_lse(request), request.has_plain_out
 
         def launch(each: Any) -> tuple[Tensor, Tensor | None]:
-            q, qv, out = each.q, each.qv, None if each.out is None else each.new_out()
+            q, qv, out = each.q, each.qv, each.out if takes_out else None
             if batched:
                 q = q.flatten(0, 1)
                 qv = None if qv is None else qv.flatten(0, 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.hal.dispatch import dispatch
-from attn_hal.hal.request import Op, Request
+from attn_hal.hal.request import Op
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata", "is_fa3_supported"]
 
@@ -77,8 +77,8 @@ def flash_attn_with_kvcache(
         raise _bad_window(window_size) from None
     if (max_seqlen_q is not None and type(max_seqlen_q) is not int) or max_seqlen_k is not None:
         max_seqlen_q, max_seqlen_k = _length_hint(max_seqlen_q), _length_hint(max_seqlen_k)
-    # Positional, because this many keywords would cost more than the rest of the dispatch.
-    result = dispatch(Request(
+    # A Request's fields, in order: making one would cost more than the rest of the dispatch.
+    result = dispatch((
         q, k_cache, v_cache, page_table, lengths, cu_seqlens_q, None, None, qv, q_descale, k_descale, v_descale, sinks,
         out, cache_batch_idx, cache_leftpad, k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, None, None,
         _KVCACHE, softmax_scale, causal, left, right, attention_chunk or 0, softcap or 0.0, bool(return_softmax_lse),
@@ -132,7 +132,7 @@ def flash_attn_varlen_func(
         left, right = window_size
     except (TypeError, ValueError):
         raise _bad_window(window_size) from None
-    result = dispatch(Request(
+    result = dispatch((
         q, k, v, page_table, seqused_k, cu_seqlens_q, cu_seqlens_k, seqused_q, qv, q_descale, k_descale, v_descale,
         sinks, out, None, None, None, None, None, None, None, None, None, None,
         _VARLEN, softmax_scale, causal, left, right, attention_chunk or 0, softcap or 0.0, bool(return_softmax_lse),

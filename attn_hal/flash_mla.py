@@ -8,7 +8,7 @@ from torch import Tensor
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.packed_tokens import pack_fp8_cache, unpack_fp8_cache
-from attn_hal.hal.request import FP8_DTYPES, Op, Request
+from attn_hal.hal.request import FP8_DTYPES, Op
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -22,7 +22,7 @@ __all__ = [
     "unpack_fp8_cache",
 ]
 
-_MLA, _SPARSE_DECODE = Op.MLA, Op.SPARSE_DECODE
+_MLA, _SPARSE_DECODE, _SPARSE_PREFILL = Op.MLA, Op.SPARSE_DECODE, Op.SPARSE_PREFILL
 _FP8_NAMES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -106,11 +106,11 @@ def flash_mla_with_kvcache(
     op = _MLA
     if indices is not None:
         op, block_table, cache_seqlens, causal = _SPARSE_DECODE, None, None, False
-    # Positional, because this many keywords would cost more than the rest of the dispatch.
-    result, lse = dispatch(Request(
+    # A Request's fields, in order: making one would cost more than the rest of the dispatch.
+    result, lse = dispatch((
         q, k_cache, None, block_table, cache_seqlens, None, None, None, None, descale_q, descale_k, None, attn_sink,
         out, None, None, None, None, None, None, None, None, indices, topk_length,
-        op, softmax_scale, causal, -1, -1, 0, 0.0, True, None, None, 0, None, True, head_dim_v,
+        op, softmax_scale, causal, -1, -1, 0, 0.0, True, None, None, 0, None, True, head_dim_v, False, None, None, None,
     ))  # fmt: skip
     return result, lse
 
@@ -170,21 +170,14 @@ def flash_mla_sparse_fwd(
     **extra: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attend each query token to its own rows of `kv`. Returns `(out, max_logits, lse)`."""
-    _refuse_extra("flash_mla_sparse_fwd", extra)
-    request = Request(
-        q,
-        kv,
-        None,
-        sinks=attn_sink,
-        out=out,
-        indices=indices,
-        topk_length=topk_length,
-        op=Op.SPARSE_PREFILL,
-        softmax_scale=sm_scale,
-        head_dim_v=d_v,
-        log2_lse=bool(return_log2_lse),
-    )
-    result, max_logits, lse = dispatch(request)
+    if extra:
+        _refuse_extra("flash_mla_sparse_fwd", extra)
+    result, max_logits, lse = dispatch((
+        q, kv, None, None, None, None, None, None, None, None, None, None, attn_sink,
+        out, None, None, None, None, None, None, None, None, indices, topk_length,
+        _SPARSE_PREFILL, sm_scale, False, -1, -1, 0, 0.0, True, None, None, 0, None, True, d_v, bool(return_log2_lse),
+        None, None, None,
+    ))  # fmt: skip
     return result, max_logits, lse
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.hal.dispatch import dispatch
-from attn_hal.hal.request import MERGE_TENSORS, MergeRequest
+from attn_hal.hal.request import MergeRequest
 
 
 def merge_state(
@@ -31,5 +31,5 @@ def _merge(
         v_merged = v_a.new_empty(v_a.shape)
     if s_merged is None:
         s_merged = v_a.new_empty(v_a.shape[:2], dtype=torch.float32)
-    dispatch(MergeRequest(v_a, s_a, v_b, s_b, v_merged, s_merged, base2), MERGE_TENSORS)
+    dispatch((v_a, s_a, v_b, s_b, v_merged, s_merged, base2), MergeRequest)
     return v_merged, s_merged

@@ -69,10 +69,10 @@ def _detached(request: Request | MergeRequest, fields: Sequence[str]) -> list[An
     return [needy, *tensors]
 
 
-def _serve(request: Request | MergeRequest, tensors: int) -> tuple[Any, ...]:
+def _serve(request: Request | MergeRequest) -> tuple[Any, ...]:
     from attn_hal.hal.dispatch import dispatch  # It imports this module.
 
-    return dispatch(request, tensors, traceable=False)
+    return dispatch(request, type(request), traceable=False)
 
 
 def _request(fields: Sequence[Any]) -> Request:
@@ -96,7 +96,7 @@ def _attend(needy: str, *fields: Any) -> tuple[Tensor, ...]:
     if out is not None and (out.shape, out.dtype) != (request.out_shape, request.out_dtype):
         validate(request)
     # The graph copies the result into `out`, which keeps this op free of side effects.
-    results = _serve(request if out is None else request._replace(out=None), REQUEST_TENSORS)
+    results = _serve(request if out is None else request._replace(out=None))
     return _three(request, [result.contiguous() for result in results[: 1 + _statistics(request)]])
 
 
@@ -115,7 +115,7 @@ def _merge(needy: str, *fields: Any) -> tuple[Tensor, ...]:
     if needy:
         refuse_gradient(Op.MERGE, needy)
     v, s = _merge_shapes(needy, *fields)
-    _serve(MergeRequest(*fields)._replace(v_merged=v, s_merged=s), MERGE_TENSORS)
+    _serve(MergeRequest(*fields)._replace(v_merged=v, s_merged=s))
     return v, s
 
 

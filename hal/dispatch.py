@@ -15,7 +15,7 @@ from attn_hal.hal.geometry import matcher
 from attn_hal.hal.indices import check_indices
 from attn_hal.hal.policy import Policy, current, in_force
 from attn_hal.hal.provider import Kernel, Planner
-from attn_hal.hal.request import REQUEST_TENSORS, MergeRequest, Request
+from attn_hal.hal.request import MERGE_TENSORS, REQUEST_TENSORS, MergeRequest, Request
 from attn_hal.hal.resolver import Explanation, choose, resolve
 from attn_hal.hal.settings import settings
 from attn_hal.hal.signature import FA4_FEATURES, Signature, signature_of
@@ -31,13 +31,18 @@ class _Stopped(Exception):
 
 
 def dispatch(
-    request: Request | MergeRequest, tensors: int = REQUEST_TENSORS, traceable: bool = True
+    fields: tuple[Any, ...], kind: type[Request] | type[MergeRequest] = Request, traceable: bool = True
 ) -> tuple[Any, ...]:
-    """Serve a request whose first `tensors` fields are its tensors."""
+    """Serve a request, or a plain tuple of all its fields, which is cheaper to make."""
     if traceable and is_compiling():
-        return dispatch_compiled(request)
+        return dispatch_compiled(kind(*fields))
     policy = current.get()
+    return policy.shortcuts.serve(fields) or _serve_in_python(tuple.__new__(kind, fields), policy)
+
+
+def _serve_in_python(request: Request | MergeRequest, policy: Policy) -> tuple[Any, ...]:
     fields: Any = request
+    tensors = REQUEST_TENSORS if type(request) is Request else MERGE_TENSORS
     key: Hashable = None
     kernel: Kernel | None = None
     try:
@@ -69,7 +74,7 @@ def _prepare(request: Request | MergeRequest, tensors: int, policy: Policy, key:
     if isinstance(request, Request) and request.out is not None:
         kernel = _filling_out(kernel)
     # Remembering FA4's callbacks would keep the caller's tensors alive.
-    if key is not None and not signature.features & FA4_FEATURES:
+    if key is not None and not signature.features & FA4_FEATURES and not policy.shortcuts.remember(request, kernel):
         if len(policy.kernels) >= _MAX_KEYS:
             policy.kernels.clear()
         policy.kernels[key] = (matcher(request, tensors), kernel), *policy.kernels.get(key, ())[: _MAX_PER_KEY - 1]

@@ -9,8 +9,8 @@ from torch import Tensor
 from attn_hal.hal.request import MergeRequest, Request, table_extent
 
 Matcher = Callable[[Any], bool]
-# Kernels read these in 16-byte pieces where they can.
-_ALIGNMENT_MATTERS = frozenset({"q", "k", "v", "qv", "indices", "v_a", "v_b", "v_merged"})
+# Kernels move these in 16-byte pieces where they can.
+ALIGNMENT_MATTERS = frozenset({"q", "k", "v", "qv", "out", "indices", "v_a", "v_b", "v_merged"})
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
@@ -45,7 +45,7 @@ def matcher(example: Request | MergeRequest, tensors: int) -> Matcher:
     present, absent = _picker(given), _picker([position for position in range(tensors) if position not in given])
     nothing, same = absent(example), _same_metadata(present(example))
     fields: Any = example
-    starts = [(n, fields[n].data_ptr() & 15) for n in given if example._fields[n] in _ALIGNMENT_MATTERS]
+    starts = [(n, fields[n].data_ptr() & 15) for n in given if example._fields[n] in ALIGNMENT_MATTERS]
     extent = _binding_extent(getattr(example, "page_table", None))
 
     def matches(request: Any) -> bool:

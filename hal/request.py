@@ -148,11 +148,15 @@ class Request(NamedTuple):
             return shape[0], shape[2], shape[1]
         return (shape[0], shape[1]) if self.op is Op.SPARSE_PREFILL else (shape[1], shape[0])
 
+    @property
+    def has_plain_out(self) -> bool:
+        """Whether the caller gave an `out` that is contiguous and starts on 16 bytes."""
+        return self.out is not None and self.out.is_contiguous() and self.out.data_ptr() % 16 == 0
+
     def new_out(self) -> Tensor:
         """A contiguous, 16-byte aligned tensor for the result: the caller's `out` where that is one."""
-        out = self.out
-        if out is not None and out.is_contiguous() and out.data_ptr() % 16 == 0:
-            return out
+        if self.out is not None and self.has_plain_out:
+            return self.out
         return torch.empty(self.out_shape, dtype=self.out_dtype, device=self.query.device)
 
     def new_lse(self) -> Tensor:

@@ -25,6 +25,7 @@ class Settings:
     log: bool = False
     check: bool = False
     batch_invariant: bool = False
+    no_shortcut: bool = False
 
 
 VARIABLES = tuple(f"ATTN_HAL_{field.name.upper()}" for field in fields(Settings))
@@ -65,6 +66,7 @@ def parse(environment: Mapping[str, str]) -> Settings:
         log=switch("ATTN_HAL_LOG"),
         check=switch("ATTN_HAL_CHECK"),
         batch_invariant=switch("ATTN_HAL_BATCH_INVARIANT"),
+        no_shortcut=switch("ATTN_HAL_NO_SHORTCUT"),
     )
 
 

@@ -24,7 +24,7 @@ install_requirements() {
 }
 
 install_project() {
-    echo "Installing attn-hal and compiling its CPU kernels" >&2
+    echo "Installing attn-hal and compiling its C++" >&2
     python -m pip install --quiet --no-deps --no-build-isolation --editable "$root"
 }
 
@@ -34,4 +34,4 @@ if [[ ! -x $venv/bin/pip ]]; then
 fi
 export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 when_stale install_requirements requirements-dev.txt requirements-triton.txt
-when_stale install_project pyproject.toml setup.py fallbacks/native/csrc
+when_stale install_project pyproject.toml setup.py fallbacks/native/csrc hal/shortcut/csrc

@@ -9,6 +9,7 @@ import attn_hal
 from attn_hal.conformance import Merge
 from attn_hal.detect import probe
 from attn_hal.hal import registry
+from attn_hal.hal.shortcut.extension import load as load_shortcut
 
 OWN_PROVIDERS = ("torch", "native", "triton")
 _DEVICE_MARKERS = {
@@ -42,7 +43,7 @@ def pytest_addoption(parser):
         action="append",
         default=[],
         metavar="NAME",
-        help="fail, not skip, where this is missing: gpu, amx, recordings, or a provider (repeatable)",
+        help="fail, not skip, where this is missing: gpu, amx, recordings, shortcut, or a provider (repeatable)",
     )
     parser.addoption("--provider", action="append", default=[], help="test this vendor provider too (repeatable)")
     parser.addoption("--long", action="store_true", help="more generated calls; every case in Triton's interpreter")
@@ -52,8 +53,8 @@ def pytest_configure(config):
     for name, (reason, _) in _DEVICE_MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
     for name in config.getoption("--require"):
-        if name not in (*_DEVICE_MARKERS, "recordings", *registry.default_order()):
-            raise pytest.UsageError(f"--require is {name!r}, expected gpu, amx, recordings or a provider")
+        if name not in (*_DEVICE_MARKERS, "recordings", "shortcut", *registry.default_order()):
+            raise pytest.UsageError(f"--require is {name!r}, expected gpu, amx, recordings, shortcut or a provider")
 
 
 def missing(config, name, reason):
@@ -124,6 +125,14 @@ def fast_target(request):
 def gpu_target(request):
     """Each provider whose kernels can be captured in a CUDA graph."""
     yield from _in_force(request)
+
+
+@pytest.fixture
+def shortcut(pytestconfig):
+    """The C++ extension for repeated calls."""
+    if isinstance(loaded := load_shortcut(), str):
+        missing(pytestconfig, "shortcut", f"the shortcut is off: {loaded}")
+    return loaded
 
 
 @pytest.fixture

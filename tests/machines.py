@@ -45,7 +45,8 @@ def forget():
     caches = settings, detect.probe, packages._load, policy._policy
     for cache in (*caches, registry.load, registry.default_order, registry._plug_ins):
         cache.cache_clear()
-    for remembered in (policy.current.get().choices, policy.current.get().kernels, resolver._warned_devices):
+    default = policy.current.get()
+    for remembered in (default.choices, default.kernels, default.shortcuts, resolver._warned_devices):
         remembered.clear()
 
 

@@ -3,13 +3,11 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from attn_hal.fallbacks.native import abi
+from attn_hal.hal.torch_symbols import torch_symbol
 
 PATH = Path(__file__).with_name("kernels.cpu.so")
 _REBUILD = (
@@ -23,14 +21,6 @@ class Library:
     pool: abi.Pool
     attend: Callable[[bytes], int]
     merge_states: Callable[[bytes], None]
-
-
-def _torch_symbol(name: str) -> int | None:
-    """Its address in libtorch_cpu or in a library that that has loaded."""
-    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        with suppress(OSError, AttributeError):
-            return ctypes.cast(ctypes.CDLL(str(path))[name], ctypes.c_void_p).value
-    return None
 
 
 @functools.cache
@@ -50,5 +40,5 @@ def load(path: Path, isa_cap: str | None) -> Library | str:
         return f"its C++ kernels were built from another version of attn-hal: {_REBUILD}"
     isa = abi.ISAS[best_isa(ctypes.c_int64(abi.ISAS.index(isa_cap or "amx")))]
     # torch exports the first from 2.10. Before that, its OpenMP runtime serves.
-    pool = abi.Pool(_torch_symbol("torch_parallel_for"), _torch_symbol("GOMP_parallel"))
+    pool = abi.Pool(torch_symbol("torch_parallel_for"), torch_symbol("GOMP_parallel"))
     return Library(isa, pool, attend, merge_states)

@@ -8,8 +8,10 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+from attn_hal.hal.shortcut.recipe import Launch, Pointer, Slot
 
 # A kernel that builds descriptors for the bulk copy engine keeps them here in the call's scratch memory, which is the
 # last of its pointers.
@@ -33,7 +35,7 @@ class _Config(ctypes.Structure):
 
 
 @functools.cache
-def _driver_launch() -> Callable[..., int]:
+def _driver_launch() -> Any:
     return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
 
@@ -49,47 +51,58 @@ def parameter_format(types: Sequence[Any]) -> str:
 
 class CudaLaunch:
     def __init__(self, kernel: Any, types: Sequence[Any], dependent: bool, cluster: int) -> None:
-        self._kernel, self._types, self._dependent, self._cluster = kernel, types, dependent, cluster
-        self._describes = kernel.metadata.global_scratch_size > 0
+        self.kernel, self.types, self._dependent, self._cluster = kernel, types, dependent, cluster
+        self.describes = kernel.metadata.global_scratch_size > 0
         # The C function behind Triton's launcher, whose wrapper would want a global allocator for the descriptors.
         self._bare, self._metadata = kernel.run.launch, (kernel.metadata.num_warps, cluster, kernel.metadata.shared)
 
     def __call__(self, programs: int, stream: int, *arguments: Any) -> None:
-        descriptors = arguments[0][-1] + DESCRIPTORS_AT if self._describes else None
+        descriptors = arguments[0][-1] + DESCRIPTORS_AT if self.describes else None
         self._bare(
-            programs // self._cluster, 1, 1, stream, self._kernel.function, 0, self._dependent, descriptors, None,
+            programs // self._cluster, 1, 1, stream, self.kernel.function, 0, self._dependent, descriptors, None,
             self._metadata, None, None, None, *arguments,
         )  # fmt: skip
 
-    def _config(self, programs: int) -> _Config:
+    def config(self, programs: int) -> _Config:
         warps, cluster, shared_memory = self._metadata
         settings = [(_DEPENDENT_LAUNCH, 1, 0, 0)] * self._dependent
         settings += [(_CLUSTER_DIMENSION, cluster, 1, 1), (_CLUSTER_POLICY, _SPREAD, 0, 0)] * (cluster > 1)
         attributes = b"".join(struct.pack("i4x3I52x", *setting) for setting in settings)
         return _Config((programs, 1, 1), (32 * warps, 1, 1), shared_memory, None, attributes, len(settings))
 
-    def prepared(self, programs: int, sizes: Any) -> Callable[[int, tuple[int, ...]], None]:
-        """The launch of an attention kernel with these sizes, given the stream and the pointers."""
-        count, layout = len(self._types[0]), struct.Struct(parameter_format(self._types))
-        block = ctypes.create_string_buffer(layout.pack(*[0] * count, *_flat(sizes), 0, 0), layout.size)
-        size, config, lock = ctypes.c_size_t(layout.size), self._config(programs), threading.Lock()
+
+class PackedLaunch:
+    """A launch of a kernel of (pointers, sizes, facts) with its sizes fixed."""
+
+    def __init__(self, launch: CudaLaunch, programs: int, sizes: Any) -> None:
+        self._launch, self._programs, self._sizes = launch, programs, sizes
+        count, layout = len(launch.types[0]), struct.Struct(parameter_format(launch.types))
+        self._template = layout.pack(*[0] * count, *_flat(sizes), 0, 0)
+        self._block = ctypes.create_string_buffer(self._template, layout.size)
+        self._size, self._config, self._lock = ctypes.c_size_t(layout.size), launch.config(programs), threading.Lock()
         extra = (ctypes.c_void_p * 5)(
-            _BUFFER_POINTER, ctypes.addressof(block), _BUFFER_SIZE, ctypes.addressof(size), _END
+            _BUFFER_POINTER, ctypes.addressof(self._block), _BUFFER_SIZE, ctypes.addressof(self._size), _END
         )
-        extra.size = size  # type: ignore[attr-defined]  # It must live as long as its address does.
-        launch = functools.partial(
-            _driver_launch(), ctypes.byref(config), ctypes.c_void_p(self._kernel.function), None, extra
+        self._launch_block = functools.partial(
+            _driver_launch(), ctypes.byref(self._config), ctypes.c_void_p(launch.kernel.function), None, extra
         )
-        put_pointers, describes = struct.Struct(f"{count}P").pack_into, self._describes
+        self._put_pointers, self._descriptors_at = struct.Struct(f"{count}P").pack_into, layout.size - 16
 
-        def run(stream: int, pointers: tuple[int, ...]) -> None:
-            with lock:
-                put_pointers(block, 0, *pointers)
-                if describes:
-                    struct.pack_into("P", block, layout.size - 16, pointers[-1] + DESCRIPTORS_AT)
-                config.stream = stream
-                refused = launch()
-            if refused:  # Triton's launcher gives a new thread its context, and words any other error.
-                self(programs, stream, pointers, sizes, None)
+    def __call__(self, stream: int, pointers: tuple[int, ...]) -> None:
+        with self._lock:
+            self._put_pointers(self._block, 0, *pointers)
+            if self._launch.describes:
+                struct.pack_into("P", self._block, self._descriptors_at, pointers[-1] + DESCRIPTORS_AT)
+            self._config.stream = stream
+            refused = self._launch_block()
+        if refused:  # Triton's launcher gives a new thread its context, and words any other error.
+            self._launch(self._programs, stream, pointers, self._sizes, None)
 
-        return run
+    def as_step(self, slots: Sequence[Slot | None]) -> Launch:
+        """The same launch in a recipe, on the tensors in these slots."""
+        pointers = [Pointer(8 * place, slot) for place, slot in enumerate(slots) if slot is not None]
+        if self._launch.describes and slots[-1] is not None:
+            pointers.append(Pointer(self._descriptors_at, slots[-1], DESCRIPTORS_AT))
+        launcher = ctypes.cast(_driver_launch(), ctypes.c_void_p).value
+        assert launcher is not None
+        return Launch(launcher, self._launch.kernel.function, bytes(self._config), self._template, pointers, self)

@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from attn_hal.fallbacks.triton.cuda_launch import CudaLaunch
+from attn_hal.fallbacks.triton.cuda_launch import CudaLaunch, PackedLaunch
 from attn_hal.fallbacks.triton.health import triton_release
 from attn_hal.fallbacks.triton.target import Target
 
@@ -136,6 +136,13 @@ def load_program(program: Program, target: Target, cluster: int = 1) -> Loaded:
         launcher(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
     return Loaded(wrapped_launch, _resident(kernel, target))
+
+
+def prepared(launch: Launch, programs: int, sizes: Any) -> Callable[[int, tuple[int, ...]], None]:
+    """For a kernel of (pointers, sizes, facts): its launch with these sizes, given the stream and the pointers."""
+    if isinstance(launch, CudaLaunch):
+        return PackedLaunch(launch, programs, sizes)
+    return lambda stream, pointers: launch(programs, stream, pointers, sizes, None)
 
 
 def _resident(kernel: Any, target: Target) -> int:

@@ -12,14 +12,18 @@ _INPUT_POINTERS = Pointers._fields[: Pointers._fields.index("out")]
 NO_SCHEDULE = Schedule(*[0] * len(Schedule._fields))
 
 
-def input_getter(op: Op) -> Callable[[Request], tuple[Tensor | None, ...]]:
-    """Picks a request's tensors in the order of `Pointers`, up to the outputs."""
+def input_positions(op: Op) -> list[int]:
+    """Where a request has its tensors, in the order of `Pointers`, up to the outputs."""
     fields = {"table": "page_table"}
     if op in FLASH_MLA_OPS:
         fields |= {"qv": "q", "v": "k", "v_descale": "k_descale"}
     if op in SPARSE_OPS:
         fields |= {"table": "indices", "seqused_k": "topk_length"}
-    return operator.itemgetter(*(Request._fields.index(fields.get(name, name)) for name in _INPUT_POINTERS))
+    return [Request._fields.index(fields.get(name, name)) for name in _INPUT_POINTERS]
+
+
+def input_getter(op: Op) -> Callable[[Request], tuple[Tensor | None, ...]]:
+    return operator.itemgetter(*input_positions(op))
 
 
 def row_strides(tensor: Tensor | None, batched: bool = False) -> tuple[int, int, int]:

@@ -5,6 +5,21 @@ Where the real kernel would end the process or read outside a tensor, the stand-
 
 from types import ModuleType
 
+import torch
+
+_library = torch.library.Library("stand_in", "DEF")
+
+
+def op(schema):
+    """Makes the function a torch op, as the kernel under a vendor's wrapper is."""
+
+    def define(function):
+        _library.define(function.__name__ + schema)
+        _library.impl(function.__name__, function, "CompositeExplicitAutograd")
+        return getattr(torch.ops.stand_in, function.__name__)
+
+    return define
+
 
 def module(name, *functions, **attributes):
     made = ModuleType(name)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.adapters.stand_ins import module
+from tests.adapters.stand_ins import module, op
 from tests.adapters.stand_ins.arithmetic import attend, flash, require_tensor_map
 
 
@@ -121,8 +121,29 @@ def tensor_plans(name="flash_mla", prefill_name="flash_mla_sparse_fwd", **attrib
     return module(name, get_mla_metadata, flash_mla_with_kvcache, **{prefill_name: prefill}, **attributes)
 
 
+@op(
+    "(Tensor q, Tensor k_cache, Tensor? table, Tensor? lengths, int head_dim_v, float scale, bool causal, "
+    "Tensor? indices, Tensor? sink, Tensor? topk_length, Tensor? plan, Tensor? splits, str? kv_format=None) "
+    "-> (Tensor, Tensor, Tensor?, Tensor?)"
+)
+def mla_decode(q, k_cache, table, lengths, head_dim_v, scale, causal, indices, sink, topk_length, plan, splits):
+    """It plans where it is given no plan, and returns the one that it used."""
+    counts = lengths if indices is None else torch.full((len(q),), indices.shape[-1])
+    if plan is None:
+        plan, splits = _plan(counts, q.shape[1] * q.shape[2], None if indices is None else indices.shape[-1])
+    _require_plan(plan, splits, q, counts, indices)
+    if indices is None:
+        return *dense(q, k_cache, table, lengths, head_dim_v, scale, causal), plan, splits
+    return *sparse_decode(q, k_cache, indices, scale, sink, topk_length), plan, splits
+
+
+@op("(Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink, Tensor? topk_length) -> Tensor?[]")
+def mla_prefill(*arguments):
+    return list(sparse_prefill(*arguments))
+
+
 class FlashMLASchedMeta:
-    made_for = None
+    tile_scheduler_metadata = num_splits = None
 
 
 def object_plans(name="flash_mla", **attributes):
@@ -134,17 +155,17 @@ def object_plans(name="flash_mla", **attributes):
         softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None, attn_sink=None, extra_k_cache=None,
         extra_indices_in_kvcache=None, topk_length=None, extra_topk_length=None,
     ):  # fmt: skip
-        plan, call = tile_scheduler_metadata, (q.shape, cache_seqlens.tolist() if indices is None else indices.shape)
-        assert isinstance(plan, FlashMLASchedMeta) and num_splits is None and plan.made_for in (None, call)
-        plan.made_for = call
-        if indices is None:
-            assert attn_sink is None
-            return dense(q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal)
-        assert is_fp8_kvcache and not causal
-        return sparse_decode(q, k_cache, indices, softmax_scale, attn_sink, topk_length)
+        plan = tile_scheduler_metadata
+        assert isinstance(plan, FlashMLASchedMeta) and num_splits is None
+        assert attn_sink is None if indices is None else is_fp8_kvcache and not causal
+        out, lse, plan.tile_scheduler_metadata, plan.num_splits = mla_decode(
+            q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, indices, attn_sink, topk_length,
+            plan.tile_scheduler_metadata, plan.num_splits,
+        )  # fmt: skip
+        return out, lse
 
     def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None):
-        return sparse_prefill(q, kv, indices, sm_scale, attn_sink, topk_length)
+        return mla_prefill(q, kv, indices, sm_scale, attn_sink, topk_length)
 
     return module(name, get_mla_metadata, flash_mla_with_kvcache, flash_mla_sparse_fwd, **attributes)
 

@@ -1,8 +1,32 @@
 """vLLM 0.11 and 0.35."""
 
-from tests.adapters.stand_ins import flash_mla, module, package
+import torch
+
+from tests.adapters.stand_ins import flash_mla, module, op, package
 from tests.adapters.stand_ins.arithmetic import fa3_tile, flash
 from tests.adapters.stand_ins.flash_attn import fa2
+
+
+def _options(scale, causal, softcap, left, right, cu_q, cu_k, lengths, table, max_q, max_k):
+    left = -1 if left >= max_k - 1 else left
+    windowed = left >= 0 or (right > 0 and not causal)
+    return windowed, {
+        "scale": scale, "causal": causal, "softcap": softcap, "cu_q": cu_q, "max_q": max_q, "cu_k": cu_k,
+        "window": (max_k - 1 if windowed and left < 0 else left, right), "lengths": lengths, "table": table,
+    }  # fmt: skip
+
+
+@op(
+    "(Tensor q, Tensor k, Tensor v, Tensor? q_v, Tensor(a!)? out, Tensor? q_descale, Tensor? k_descale, "
+    "Tensor? v_descale, float scale, bool causal, float softcap, int left, int right, Tensor? cu_q, Tensor? cu_k, "
+    "Tensor? lengths, Tensor? table, int? max_q, int? max_k) -> Tensor[]"
+)
+def vllm_fa3(q, k, v, q_v, out, q_descale, k_descale, v_descale, *rest):
+    windowed, options = _options(*rest)
+    tile = fa3_tile(q, k, v, options["max_q"], q_v, options["table"], key_by_key=windowed)
+    descales = q_descale, k_descale, v_descale
+    result, lse = flash(q, k, v, qv=q_v, descales=descales, tile=tile, exact_window=True, **options)
+    return [result if out is None else out.copy_(result), lse, torch.empty(0), torch.empty(0)]
 
 
 def flash_attn_varlen_func(
@@ -12,23 +36,19 @@ def flash_attn_varlen_func(
     q_descale=None, k_descale=None, v_descale=None, num_splits=0, fa_version=2, s_aux=None,
 ):  # fmt: skip
     assert (cu_seqlens_k is None) != (seqused_k is None) and cu_seqlens_q is not None and s_aux is None
-    left, right = window_size or (-1, -1)
-    left = -1 if left >= max_seqlen_k - 1 else left
-    windowed = left >= 0 or (right > 0 and not causal)
-    options = {
-        "scale": softmax_scale or q.shape[-1] ** -0.5, "causal": causal, "softcap": softcap, "cu_q": cu_seqlens_q,
-        "window": (max_seqlen_k - 1 if windowed and left < 0 else left, right), "max_q": max_seqlen_q,
-        "cu_k": cu_seqlens_k, "lengths": seqused_k, "table": block_table,
-    }  # fmt: skip
+    assert all(each.stride(-1) == 1 for each in (q, k, v))
+    torch.empty_like(cu_seqlens_q)  # As the real one does, for FA2's sake.
+    rest = (
+        softmax_scale or q.shape[-1] ** -0.5, causal, softcap, *(window_size or (-1, -1)), cu_seqlens_q, cu_seqlens_k,
+        seqused_k, block_table, max_seqlen_q, max_seqlen_k,
+    )  # fmt: skip
     if fa_version == 2:
         assert num_splits <= 1 and (k.dim() == 3 or (block_table is not None and k.shape[1] % 16 == 0))
         assert seqused_k is None or seqused_k.max() <= max_seqlen_k, "its splits end at max_seqlen_k"
-        result, lse = fa2(q, k, v, **options)
+        result, lse = fa2(q, k, v, **_options(*rest)[1])
+        result = result if out is None else out.copy_(result)
     else:
-        tile = fa3_tile(q, k, v, max_seqlen_q, q_v, block_table, key_by_key=windowed)
-        descales = q_descale, k_descale, v_descale
-        result, lse = flash(q, k, v, qv=q_v, descales=descales, tile=tile, exact_window=True, **options)
-    result = result if out is None else out.copy_(result)
+        result, lse, _, _ = vllm_fa3(q, k, v, q_v, out, q_descale, k_descale, v_descale, *rest)
     return (result, lse) if return_softmax_lse else result
 
 

@@ -17,9 +17,9 @@ FOLDER = Path(sys.argv[1])
 JOB = json.loads((FOLDER / "job.json").read_text())
 
 
-def watched_dispatch(request, *rest):
+def watched_dispatch(fields, request_type=Request):
     """Notes each kind of call, and serves it as the main process has asked: as usual, by `torch`, or wrongly."""
-    kind, mode = "merge", (FOLDER / "mode").read_text()
+    request, kind, mode = request_type(*fields), "merge", (FOLDER / "mode").read_text()
     if isinstance(request, Request):
         several = request.op.name == "MLA" and request.query.shape[1] > 1
         kind = request.op.name.lower() + "+qv" * (request.qv is not None) + "+verify" * several
@@ -28,9 +28,9 @@ def watched_dispatch(request, *rest):
             request = request._replace(softmax_scale=request.scale / 2)
     (FOLDER / f"called {os.getpid()} {kind}").touch()
     if mode != "torch":
-        return dispatch(request, *rest)
+        return dispatch(request, request_type)
     with attn_hal.use("torch"):
-        return dispatch(request, *rest)
+        return dispatch(request, request_type)
 
 
 def main():

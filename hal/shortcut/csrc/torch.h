@@ -1,0 +1,77 @@
+// What is used of torch, which is not linked: its stable C functions, and two offsets that Python measures.
+#pragma once
+
+#include <cstring>
+
+#include "objects.h"
+
+namespace attn_hal {
+
+// Points at an at::Tensor.
+using Handle = void*;
+
+struct Torch {
+  template <class Value>
+  using Getter = int (*)(Handle, Value*);
+
+  Getter<void*> data_ptr;
+  Getter<int64_t> dim, storage_bytes, storage_offset;
+  Getter<int64_t*> sizes, strides;
+  Getter<int32_t> dtype, device_type, device_index;
+  Getter<Handle> new_handle;
+  int (*delete_handle)(Handle);
+  bool (*grad_is_enabled)();
+  int (*empty)(int64_t dim, const int64_t* sizes, const int64_t* strides, int32_t dtype, int32_t device_type,
+               int32_t device_index, Handle*);
+  int (*view)(Handle, int64_t dim, const int64_t* sizes, const int64_t* strides, int64_t offset, Handle*);
+  int (*copy)(Handle to, Handle from, int32_t non_blocking);
+  int (*call)(const char* name, const char* overload, uint64_t* stack, uint64_t abi);
+  int (*list_size)(void* list, size_t*);
+  int (*list_item)(void* list, size_t index, uint64_t*);
+  int (*delete_list)(void* list);
+  PyObject* (*to_python)(Handle);
+  int32_t cpu;
+
+  size_t handle_offset;  // In a Python tensor.
+  size_t keys_offset;    // Of the dispatch keys, in a TensorImpl.
+  Object tensor_type, parameter_type, request_type, op_type, requires_grad;
+
+  // It is borrowed from the object. Null for anything else, subclasses included.
+  Handle handle_of(PyObject* object) const {
+    PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    const bool plain = type == tensor_type.get() || type == parameter_type.get();
+    return plain ? reinterpret_cast<char*>(object) + handle_offset : nullptr;
+  }
+
+  // These tell apart every layout, backend and lazy view.
+  uint64_t dispatch_keys(Handle tensor) const {
+    uint64_t keys;
+    std::memcpy(&keys, *static_cast<char**>(tensor) + keys_offset, sizeof keys);
+    return keys;
+  }
+
+  // The public functions pass a plain tuple, which is much cheaper to make.
+  Object as_request(PyObject* fields) const {
+    if (!PyTuple_CheckExact(fields)) return Object::share(fields);
+    const auto make = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
+    const Object arguments = Object::steal(PyTuple_Pack(1, fields));
+    return Object::steal(make(reinterpret_cast<PyTypeObject*>(request_type.get()), arguments.get(), nullptr));
+  }
+};
+
+// Null until `connect`, and never freed: Python may be gone when static objects are destroyed.
+inline const Torch* torch = nullptr;
+
+// Only for what can't fail on a dense tensor.
+template <class Value>
+Value ask(Torch::Getter<Value> getter, Handle tensor) {
+  Value value{};
+  getter(tensor, &value);
+  return value;
+}
+
+inline void require_connection() {
+  if (!torch) raise(PyExc_RuntimeError, "connect() has not been called");
+}
+
+}  // namespace attn_hal

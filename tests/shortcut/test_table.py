@@ -1,0 +1,128 @@
+"""A request is taken for an earlier one only if it differs in nothing but its tensors' addresses and values."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from attn_hal.hal.request import MergeRequest, Op, Request
+from attn_hal.hal.shortcut.extension import load
+from attn_hal.hal.shortcut.table import Shortcuts
+
+pytestmark = pytest.mark.usefixtures("shortcut")
+
+
+def _table(rows=3, columns=4, device="cpu"):
+    return torch.zeros(rows, columns, dtype=torch.int32, device=device)
+
+
+def _request(device="cpu", **changes):
+    q, k = torch.zeros(3, 1, 4, 16, device=device), torch.zeros(9, 8, 2, 16, device=device)
+    return Request(q, k, k, _table(device=device), softmax_scale=0.5, max_seqlen_q=1)._replace(**changes)
+
+
+def _knowing(request):
+    shortcuts = Shortcuts()
+    assert shortcuts.remember(request, lambda each: (each,))
+    return shortcuts
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+OTHERS = {
+    "shape": lambda: {"q": torch.zeros(2, 1, 4, 16)},
+    "rank": lambda: {"q": torch.zeros(3, 4, 16)},
+    "high rank": lambda: {"q": torch.zeros((1,) * 60)},
+    "strides": lambda: {"q": torch.zeros(3, 1, 4, 32)[..., :16]},
+    "dtype": lambda: {"q": torch.zeros(3, 1, 4, 16, dtype=torch.int32)},
+    "device": lambda: {"q": torch.zeros(3, 1, 4, 16, device="meta")},
+    "alignment": lambda: {"q": torch.zeros(193)[1:].view(3, 1, 4, 16)},
+    "negated": lambda: {"q": torch._neg_view(torch.zeros(3, 1, 4, 16))},
+    "sparse": lambda: {"q": torch.zeros(3, 1, 4, 16).to_sparse()},
+    "gradient": lambda: {"q": torch.zeros(3, 1, 4, 16, requires_grad=True)},
+    "subclass": lambda: {"q": torch.zeros(3, 1, 4, 16).as_subclass(Subclass)},
+    "no tensor": lambda: {"q": 1},
+    "one less": lambda: {"page_table": None},
+    "one more": lambda: {"sinks": torch.zeros(4)},
+    "another field": lambda: {"page_table": None, "seqused_k": _table()},
+    "op": lambda: {"op": Op.VARLEN},
+    "float": lambda: {"softmax_scale": 0.25},
+    "int": lambda: {"max_seqlen_q": 2},
+    "huge int": lambda: {"window_left": 2**70},
+    "bool": lambda: {"causal": True},
+    "another option": lambda: {"max_seqlen_q": None, "max_seqlen_k": 1},
+}
+
+
+def test_other_tensors_of_one_geometry_reach_the_kernel_as_a_request():
+    shortcuts, later = _knowing(_request()), _request(page_table=torch.ones(13, dtype=torch.int32)[1:].view(3, 4))
+    (given,) = shortcuts.serve(tuple(later))
+    assert type(given) is Request and all(a is b for a, b in zip(given, later, strict=True))
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_any_other_difference_is_another_request(name, capfd):
+    assert _knowing(_request()).serve(_request(**OTHERS[name]())) is None
+    assert capfd.readouterr().err == ""
+
+
+def test_a_tensor_whose_memory_was_freed_is_another_request():
+    request = _request()
+    shortcuts = _knowing(request)
+    request.k.untyped_storage().resize_(0)
+    assert shortcuts.serve(request) is None
+
+
+def test_a_parameter_is_served_only_where_no_gradient_is_tracked():
+    request = _request(sinks=torch.nn.Parameter(torch.zeros(4)))
+    with torch.no_grad():
+        shortcuts = _knowing(request)
+        assert shortcuts.serve(request)
+    assert shortcuts.serve(request) is None
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_the_end_of_a_narrow_tables_storage_counts_on_an_accelerator(rows):
+    def narrow(stored_rows):
+        return _request("meta", page_table=_table(stored_rows, 50, "meta")[:rows, :1])
+
+    shortcuts = _knowing(narrow(5))
+    assert shortcuts.serve(narrow(5)) and shortcuts.serve(narrow(4)) is None
+
+
+def test_what_only_python_can_compare_is_left_to_it():
+    v, s = torch.zeros(1, 1, 8), torch.zeros(1, 1)
+    requests = [_request(softmax_scale=torch.tensor(0.5)), _request(score_mod=abs), _request(**OTHERS["subclass"]())]
+    assert not any(Shortcuts().remember(each, abs) for each in (*requests, MergeRequest(v, s, v, s, v, s, True)))
+
+
+def test_it_keeps_no_tensor_and_a_bounded_number_of_kernels():
+    def kernel(request):
+        return (1,)
+
+    shortcuts, request = Shortcuts(), _request()
+    shortcuts.remember(request, kernel)
+    shortcuts.serve(request)
+    q, first = weakref.ref(request.q), weakref.ref(kernel)
+    del request, kernel
+    assert q() is None and first() is not None
+    other = _request()
+    for tokens in range(2, 1100):
+        shortcuts.remember(other._replace(max_seqlen_q=tokens), abs)
+    gc.collect()
+    assert first() is None
+
+
+def test_a_kernels_error_reaches_the_caller():
+    shortcuts, request = Shortcuts(), _request()
+    shortcuts.remember(request, lambda each: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        shortcuts.serve(request)
+
+
+def test_the_setting_turns_it_off(process):
+    process.set(NO_SHORTCUT="yes")
+    assert "ATTN_HAL_NO_SHORTCUT" in load() and not Shortcuts().remember(_request(), abs)
