@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from attn_hal.adapters import repack
 from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import Request, last_row_capacity, table_row_capacity
 from attn_hal.hal.shortcut import recording
@@ -77,6 +78,10 @@ def longest_query(request: Request) -> int:
     return min(hint, tokens) if hint * request.batch >= tokens else tokens
 
 
+def needs_lse(request: Request) -> bool:
+    return request.return_lse or request.sinks is not None
+
+
 def has_packed_keys(request: Request) -> bool:
     return request.cache.dim() == 3
 
@@ -118,17 +123,16 @@ def whole_rows(request: Request) -> Getter:
     return widened
 
 
-def with_packed_queries(launch: Kernel, request: Request) -> Kernel:
-    """For kernels that return (T, H, D) and an (H, T) LSE or None, whatever q's shape."""
+def with_packed_queries(launch: Kernel, request: Request, fills_out: bool = False) -> Kernel:
+    """For kernels that return (T, H, D), in the caller's `out` if `fills_out`, and an (H, T) LSE or None."""
     if request.cu_seqlens_q is not None:
         return launch
-    out_shape, (batch, queries, heads) = request.out_shape, request.query.shape[:3]
+    out_shape = request.out_shape
+    batch_lse = repack.lse_batcher(request) if needs_lse(request) else None
 
-    def batched(each: Request) -> tuple[Tensor, Tensor | None]:
+    def batched(each: Any) -> tuple[Tensor, Tensor | None]:
         out, lse = launch(each)
-        if lse is not None:
-            lse = lse.view(heads, batch, queries).transpose(0, 1).contiguous()
-        return out.view(*out_shape), lse
+        return each.out if fills_out else out.view(*out_shape), None if batch_lse is None else batch_lse(lse)
 
     return batched
 

@@ -12,7 +12,6 @@ from attn_hal.adapters.routes import fa2, fa3
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
-    needs_lse,
     packed_keys,
     score_options,
     split_hint,
@@ -92,7 +91,7 @@ class _Fa3(_FlashAttention):
             num_splits=split_hint(request),
         )
         offsets, scales, keys = operands.query_offsets(request), fa3.descales(request), _keys(request)
-        batched, wants_lse, takes_out = request.cu_seqlens_q is None, needs_lse(request), request.has_plain_out
+        batched, wants_lse, takes_out = request.cu_seqlens_q is None, operands.needs_lse(request), request.has_plain_out
 
         def launch(each: Any) -> tuple[Tensor, Tensor | None]:
             q, qv, out = each.q, each.qv, each.out if takes_out else None
@@ -103,7 +102,7 @@ class _Fa3(_FlashAttention):
             out, lse = varlen(q, each.k, each.v, offsets(each), qv, out, *scales(each), *keys(each))
             return out, lse if wants_lse else None
 
-        return operands.with_packed_queries(launch, request)
+        return operands.with_packed_queries(launch, request, takes_out)
 
 
 class _Fa2(_FlashAttention):
@@ -121,7 +120,7 @@ class _Fa2(_FlashAttention):
             yield "splits a decode only on terms that cu_seqlens_q or return_softmax_lse may break"
 
     def attention(self, request: Request) -> Kernel:
-        paged, wants_lse = request.page_table is not None, needs_lse(request)
+        paged, wants_lse = request.page_table is not None, operands.needs_lse(request)
         # A plain decode may fold its heads into rows, which is what lets it split the keys.
         folds = paged and request.cu_seqlens_q is None and not wants_lse
         longest = operands.longest_query(request) if folds else fa2.unfolded_longest_query(request)

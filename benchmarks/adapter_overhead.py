@@ -27,6 +27,7 @@ _SPECS: dict[str, cases.Spec] = {
     "paged decode": _DECODE,
     "paged decode, 4-D q": replace(_DECODE, packed_q=False),
     "paged decode, 4-D q and LSE": replace(_DECODE, packed_q=False, lse=True),
+    "paged decode, into out": replace(_DECODE, packed_q=False, out=True),
     "extend": replace(_DECODE, q_lens=(5, 1, 70)),
     "varlen": replace(cases.PREFILL, lse=False),
     "dense MLA": cases.LATENT,
@@ -92,11 +93,10 @@ def main() -> None:
     for provider in ("vllm", "flash_mla"):
         for label, spec in _SPECS.items():
             call = spec.build("cuda")
-            given = {name: value for name, value in call.arguments.items() if value is not None}
             with attn_hal.use(provider):
-                if attn_hal.explain(call.callable, **given).provider is None:
+                if attn_hal.explain(call.callable, **call.arguments).provider is None:
                     continue
-                times = microseconds(contenders(functools.partial(call.callable, **given)))
+                times = microseconds(contenders(functools.partial(call.callable, **call.arguments)))
             bare = "op" if "op" in times else "function"
             cells = ", ".join(f"{name} {value:.1f}" for name, value in times.items())
             print(f"{provider}, {label}: adds {times['attn_hal'] - times[bare]:.1f} to the {bare} (µs: {cells})")

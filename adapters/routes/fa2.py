@@ -14,7 +14,6 @@ from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
     mixed_packing_refusals,
-    needs_lse,
     packed_keys,
     score_options,
     split_hint,
@@ -88,7 +87,7 @@ class Fa2(FlashAttention):
 
     def attention(self, request: Request) -> Kernel:
         launch = self._packed(request) if operands.has_packed_keys(request) else self._cached(request)
-        wants_lse = needs_lse(request)
+        wants_lse = operands.needs_lse(request)
 
         def attend(each: Request) -> tuple[Tensor, Tensor | None]:
             out, lse = launch(each)[:2]

@@ -15,7 +15,6 @@ from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
     mixed_packing_refusals,
-    needs_lse,
     packed_keys,
     score_options,
     split_hint,
@@ -103,7 +102,7 @@ class Fa3(FlashAttention):
         return (self._packed if operands.has_packed_keys(request) else self._cached)(request, options)
 
     def _packed(self, request: Request, options: dict[str, Any]) -> Kernel:
-        scales, lse_option = descales(request), {self.varlen_lse_keyword: True} if needs_lse(request) else {}
+        scales, lse_option = descales(request), {self.varlen_lse_keyword: True} if operands.needs_lse(request) else {}
         tensors = ("q", "k", "v", "qv", "cu_seqlens_q", "cu_seqlens_k")
         varlen = taking(self._varlen, tensors + DESCALES, max_seqlen_k=request.cache.shape[0], **options, **lse_option)
 

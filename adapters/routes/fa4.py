@@ -13,7 +13,6 @@ from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
     mixed_packing_refusals,
-    needs_lse,
     packed_keys,
     score_options,
 )
@@ -59,7 +58,7 @@ class Fa4(FlashAttention):
             yield "would drop causal beside mask_mod"
 
     def attention(self, request: Request) -> Kernel:
-        options = score_options(request) | self.fixed_options | {self.lse_keyword: needs_lse(request)}
+        options = score_options(request) | self.fixed_options | {self.lse_keyword: operands.needs_lse(request)}
         paged = request.page_table is not None
         # Only the SM100 kernel splits, and only it may be left to choose.
         options["num_splits"] = 0 if paged and self.device.family == "sm100" and request.dim <= 128 else 1

@@ -65,10 +65,6 @@ def mixed_packing_refusals(signature: Signature) -> Iterator[str]:
         yield "takes cu_seqlens_k only with cu_seqlens_q"
 
 
-def needs_lse(request: Request) -> bool:
-    return request.return_lse or request.sinks is not None
-
-
 def split_hint(request: Request) -> int:
     return min(max(int(request.num_splits), 0), _MAX_SPLITS)
 

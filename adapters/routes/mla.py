@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from attn_hal.adapters import operands, slots
+from attn_hal.adapters import operands, repack
 from attn_hal.adapters.base import HALF_DTYPES, Route, dtype_refusals
 from attn_hal.adapters.functions import entry_point, parameters, taking
 from attn_hal.adapters.packages import Unusable
@@ -138,7 +138,9 @@ class FlashMla(Route):
         options: dict[str, Any] = {"softmax_scale": scale, "causal": causal}
         if fp8_name is not None:
             names, options = (*names, "k_scale"), options | {"kv_cache_dtype": fp8_name}
-        decode = _caller(self._function(Op.MLA, fp8_name is not None), names, **options)
+        function = self._function(Op.MLA, fp8_name is not None)
+        extra_names, extras = _extras(request, function)
+        decode = _caller(function, (*names, *extra_names), **options)
         one = operands.Constant(lambda: torch.ones(1, dtype=torch.float32, device=device), device)
 
         def launch(each: Request) -> tuple[Any, ...]:
@@ -147,7 +149,9 @@ class FlashMla(Route):
             k_scale: tuple[Tensor, ...] = ()
             if fp8_name is not None:
                 k_scale = (one() if each.k_descale is None else each.k_descale.as_strided((1,), (1,)),)
-            out, lse = decode(each.q, each.k, each.page_table, each.seqused_k, 512, plan, splits, *k_scale)
+            out, lse = decode(
+                each.q, each.k, each.page_table, each.seqused_k, 512, plan, splits, *k_scale, *extras(each)
+            )
             return out.contiguous(), lse
 
         return launch
@@ -164,10 +168,11 @@ class FlashMla(Route):
             table = None if lengths is None else lengths.unsqueeze(1)
             return table, lengths, 512, schedule, splits
 
-        planned, cleaned = operands.Constant(plan, device), slots.cleaner(request)
+        planned, cleaned = operands.Constant(plan, device), repack.index_cleaner(request)
         options = {"softmax_scale": request.scale, "causal": False, "is_fp8_kvcache": True}
-        names, extras = _sparse_extras(request)
-        decode = _caller(self._function(Op.SPARSE_DECODE), (*_DECODE, "indices", *names), **options)
+        function = self._function(Op.SPARSE_DECODE)
+        names, extras = _extras(request, function)
+        decode = _caller(function, (*_DECODE, "indices", *names), **options)
 
         def launch(each: Any) -> tuple[Any, ...]:
             out, lse = decode(each.q, each.k, *planned(), cleaned(each.indices), *extras(each))
@@ -177,7 +182,8 @@ class FlashMla(Route):
 
     def _sparse_prefill(self, request: Request) -> Kernel:
         assert request.indices is not None
-        function, (names, extras) = self._function(Op.SPARSE_PREFILL), _sparse_extras(request)
+        function = self._function(Op.SPARSE_PREFILL)
+        names, extras = _extras(request, function)
         prefill = _caller(function, ("q", "kv", "indices", *names), sm_scale=request.scale, d_v=512)
         gives_log2 = self.always_log2 or "attn_sink" not in parameters(function)
         factor = math.log(2) ** (gives_log2 - request.log2_lse)
@@ -199,12 +205,14 @@ def _caller(function: Callable[..., Any], names: tuple[str, ...], **fixed: Any) 
     return taking(function, names, **fixed, **legacy)
 
 
-def _sparse_extras(request: Request) -> tuple[list[str], operands.Getter]:
-    """The names and values of only the arguments in use, since older releases take neither."""
+def _extras(request: Request, function: Callable[..., Any]) -> tuple[list[str], operands.Getter]:
+    """The names and values of only the arguments in use, since older releases take none of them."""
     topk = 0 if request.indices is None else request.indices.shape[-1]
     getters: dict[str, operands.Getter] = {}
     if request.sinks is not None:
         getters["attn_sink"] = lambda each: each.sinks.float()
     if request.topk_length is not None:
         getters["topk_length"] = lambda each: each.topk_length.clamp(0, topk)
+    if request.has_plain_out and "out" in parameters(function):
+        getters["out"] = lambda each: each.out
     return list(getters), (lambda each: [get(each) for get in getters.values()]) if getters else lambda each: ()

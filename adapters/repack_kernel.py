@@ -1,0 +1,58 @@
+"""`repack.py` as a Triton kernel. One of torch's copies takes twice its host time, and cleaning indices takes three."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn_hal.fallbacks.triton.cuda_launch import PackedLaunch
+from attn_hal.fallbacks.triton.kernels.arguments import Value
+from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, prepared
+from attn_hal.fallbacks.triton.target import target_of
+from attn_hal.hal.shortcut import recording
+from attn_hal.hal.shortcut.recipe import Recipe, Slot
+
+_BLOCK = tl.constexpr(512)
+_ANY_WORD = range(-(2**31), 2**31)
+
+
+@triton.jit
+def _repack(pointers: Value, sizes: Value, facts: tl.constexpr) -> None:
+    given, packed = pointers
+    count, rows, columns, outer_stride, row_stride, least, end = sizes
+    at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    row = at // columns
+    word = tl.load(given + row // rows * outer_stride + row % rows * row_stride + at % columns, at < count)
+    tl.store(packed + at, tl.where((word >= least) & (word < end), word, -1), at < count)
+
+
+PROGRAM = Program(_repack, (("*i32", "*i32"), ("i64",) * 7, None))
+
+
+def in_one_launch(
+    shape: Sequence[int], strides: Sequence[int], device: torch.device, kept: range | None = None
+) -> Callable[[Tensor], Tensor]:
+    """Reads a tensor's memory as three axes of float32; or with `kept` of int32, which become -1 outside that range."""
+    target, count = target_of(device), math.prod(shape)
+    dtype, words = (torch.float32, _ANY_WORD) if kept is None else (torch.int32, kept)
+    sizes = (count, *shape[1:], *strides[:2], words.start, words.stop)
+    launch = prepared(load_program(PROGRAM, target).launch, -(-count // _BLOCK.value), sizes)
+
+    def repack_on(given: Tensor, stream: int) -> Tensor:
+        packed = torch.empty(shape, dtype=dtype, device=device)
+        launch(stream, (given.data_ptr(), packed.data_ptr()))
+        return packed
+
+    repack = on_stream(target, repack_on)
+    if not isinstance(launch, PackedLaunch):
+        return repack
+
+    def add_steps(recipe: Recipe, given: Slot) -> Slot:
+        packed = recipe.allocate(shape, dtype, given)
+        recipe.launch(launch.as_step((given, packed)))
+        return packed
+
+    return recording.opaque(repack, add_steps)
