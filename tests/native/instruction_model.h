@@ -66,3 +66,8 @@ void tile_multiply_add() {
     store(words[Sum][row], sums);
   }
 }
+
+inline void keep_tiles_awake() {
+  if (tile_rows(0) != tile_rows(2) || tile_rows(7) != 16) __builtin_trap();
+  std::memset(tile_file().words[0], 0xff, sizeof tile_file().words[0]);
+}

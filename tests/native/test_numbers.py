@@ -18,13 +18,14 @@ def assert_equal(result, expected):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("heads", [1, 40])
+@pytest.mark.parametrize(("heads", "dim"), [(1, 8), (1, 32), (40, 8)])
 @pytest.mark.parametrize("q_dtype", FLOAT_DTYPES)
 @pytest.mark.parametrize("dtype", FP8_DTYPES)
-def test_every_fp8_code_is_decoded(dtype, q_dtype, heads, isa):
+def test_every_fp8_code_is_decoded(dtype, q_dtype, heads, dim, isa):
     # Enough equal keys to need no padding, whose weight of 0 would turn e5m2's infinities into NaN.
     v = torch.arange(256, dtype=torch.uint8).view(dtype).expand(1, 32, 1, 256)
-    out = flash_attn_with_kvcache(torch.zeros(1, 1, heads, 8, dtype=q_dtype), torch.zeros(1, 32, 1, 8).to(dtype), v)
+    q, k = torch.zeros(1, 1, heads, dim, dtype=q_dtype), torch.zeros(1, 32, 1, dim).to(dtype)
+    out = flash_attn_with_kvcache(q, k, v)
     assert_equal(out, v[:, :1].to(q_dtype).expand_as(out))
 
 

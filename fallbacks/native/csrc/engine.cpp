@@ -14,7 +14,7 @@ namespace attn_hal {
 namespace {
 
 struct Cpu {
-  bool avx2, avx512, avx512_bf16, amx;
+  bool avx2, avx512, avx512_bf16, byte_instructions, amx;
 };
 
 struct Leaf {
@@ -41,7 +41,8 @@ Cpu read_cpu() {
 #ifdef ATTN_HAL_INSTRUCTION_MODEL
   cpu.avx512_bf16 = cpu.avx512;
 #endif
-  cpu.amx = cpu.avx512_bf16 && has(saved, 17, 18) && has(extended.edx, /*AMX-BF16*/ 22, /*AMX-TILE*/ 24);
+  cpu.byte_instructions = cpu.avx512_bf16 && has(extended.ecx, /*VBMI*/ 1, /*GFNI*/ 8);
+  cpu.amx = cpu.byte_instructions && has(saved, 17, 18) && has(extended.edx, /*AMX-BF16*/ 22, /*AMX-TILE*/ 24);
   return cpu;
 }
 
@@ -53,7 +54,7 @@ const Cpu& cpu() {
 // Linux kills a process that touches a tile without having asked first.
 bool amx_granted() {
 #if defined(ATTN_HAL_X86_BF16) && defined(ATTN_HAL_INSTRUCTION_MODEL)
-  return cpu().avx512_bf16;
+  return cpu().byte_instructions;
 #elif defined(ATTN_HAL_X86_BF16) && defined(__linux__)
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   return cpu().amx && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;

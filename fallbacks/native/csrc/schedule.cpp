@@ -132,6 +132,7 @@ class Scheduler {
 
   void add_tasks(const Rows& rows, Span keys, int64_t split_keys, int64_t tile) {
     schedule_.max_rows = std::max(schedule_.max_rows, rows.heads * stored_rows(rows.count));
+    schedule_.max_heads = std::max(schedule_.max_heads, rows.heads);
     schedule_.max_tile_keys = std::max(schedule_.max_tile_keys, tile);
     const int64_t splits = ceil_div(keys.size(), split_keys);
     if (splits <= 1) {

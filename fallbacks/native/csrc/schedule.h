@@ -43,7 +43,7 @@ struct Schedule {
   std::vector<Combine> combines;
   int64_t split_groups = 0;
   int64_t partial_bytes = 0;
-  int64_t max_rows = 0, max_tile_keys = 0;  // Over all tasks; rows as `stored_rows` counts them.
+  int64_t max_rows = 0, max_heads = 0, max_tile_keys = 0;  // Over all tasks; rows as `stored_rows` counts them.
 };
 
 // A record is a cache line of softmax state, then the row's weighted sum of values.

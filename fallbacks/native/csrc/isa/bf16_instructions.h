@@ -30,3 +30,6 @@ template <int Sum, int Left, int Right>
 ATTN_HAL_INLINE void tile_multiply_add() {
   __asm__ volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sum), "i"(Left), "i"(Right));
 }
+
+// Left idle through a spell of vector work, the tile multiplier is slow to start again. This spoils tile 0.
+ATTN_HAL_INLINE void keep_tiles_awake() { tile_multiply_add<0, 2, 7>(); }

@@ -53,20 +53,17 @@ ATTN_HAL_INLINE Quad lane_sums(Floats a, Floats b, Floats c, Floats d) {
   return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
-ATTN_HAL_INLINE Bytes lacks_bits(Bytes bytes, uint8_t bits) { return (Bytes)((bytes & bits) == 0); }
-
-// The table has 16 entries, repeated across the vector. An index counts modulo 16, and must be below 128.
-ATTN_HAL_INLINE Bytes look_up_where(Bytes where, Bytes table, Bytes index, Bytes otherwise) {
-  const __m256i entries = _mm256_shuffle_epi8((__m256i)table, (__m256i)index);
-  return (Bytes)_mm256_blendv_epi8((__m256i)otherwise, entries, (__m256i)where);
+// The table has 16 entries, repeated across the vector. An index counts modulo 16, and gives 0 from 128 up.
+ATTN_HAL_INLINE Bytes look_up(Bytes table, Bytes index) {
+  return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
 }
 
-// `interleave` works within 128 bits. After this, its result is in the order that the bytes first had.
-ATTN_HAL_INLINE Bytes in_interleaving_order(Bytes bytes) {
-  return (Bytes)_mm256_permute4x64_epi64((__m256i)bytes, 0xd8);
-}
+// After this, `store_interleaved` writes in the order that the bytes first had.
+ATTN_HAL_INLINE Bytes in_interleaving_order(Bytes bytes) { return bytes; }
 
-ATTN_HAL_INLINE void interleave(Bytes low, Bytes high, Floats* pair) {
-  pair[0] = (Floats)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high);
-  pair[1] = (Floats)_mm256_unpackhi_epi8((__m256i)low, (__m256i)high);
+// Interleaving works within 128 bits. Storing those apart costs less than moving them across the vector.
+ATTN_HAL_INLINE void store_interleaved(void* to, Bytes low, Bytes high) {
+  __m128i* const quarters = static_cast<__m128i*>(to);
+  _mm256_storeu2_m128i(quarters + 2, quarters, _mm256_unpacklo_epi8((__m256i)low, (__m256i)high));
+  _mm256_storeu2_m128i(quarters + 3, quarters + 1, _mm256_unpackhi_epi8((__m256i)low, (__m256i)high));
 }

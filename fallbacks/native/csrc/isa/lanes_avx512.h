@@ -66,20 +66,16 @@ ATTN_HAL_INLINE Quad lane_sums(Floats a, Floats b, Floats c, Floats d) {
   return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
-// lanes_avx2.h says what these four do.
-ATTN_HAL_INLINE __mmask64 lacks_bits(Bytes bytes, char bits) {
-  return _mm512_testn_epi8_mask((__m512i)bytes, _mm512_set1_epi8(bits));
-}
-
-ATTN_HAL_INLINE Bytes look_up_where(__mmask64 where, Bytes table, Bytes index, Bytes otherwise) {
-  return (Bytes)_mm512_mask_shuffle_epi8((__m512i)otherwise, where, (__m512i)table, (__m512i)index);
+// lanes_avx2.h says what these three do.
+ATTN_HAL_INLINE Bytes look_up(Bytes table, Bytes index) {
+  return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 }
 
 ATTN_HAL_INLINE Bytes in_interleaving_order(Bytes bytes) {
   return (Bytes)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), (__m512i)bytes);
 }
 
-ATTN_HAL_INLINE void interleave(Bytes low, Bytes high, Floats* pair) {
-  pair[0] = (Floats)_mm512_unpacklo_epi8((__m512i)low, (__m512i)high);
-  pair[1] = (Floats)_mm512_unpackhi_epi8((__m512i)low, (__m512i)high);
+ATTN_HAL_INLINE void store_interleaved(void* to, Bytes low, Bytes high) {
+  store(to, _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
+  store(static_cast<__m512i*>(to) + 1, _mm512_unpackhi_epi8((__m512i)low, (__m512i)high));
 }

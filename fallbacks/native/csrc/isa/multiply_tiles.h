@@ -3,20 +3,22 @@
 
 #include "../kernel/product.h"
 
-// Owns the thread's tiles for one task.
-struct Multiplier {
-  explicit Multiplier(int64_t rows) {
+// Owns the thread's tiles for one task. The first `short_tiles` have the task's rows, if those are fewer than 16.
+struct Tiles {
+  Tiles(int64_t rows, int short_tiles) {
     TileConfig config;
     for (int tile = 0; tile < 8; ++tile) {
       config.row_bytes[tile] = 64;
-      config.rows[tile] = tile < 6 ? std::min<int64_t>(rows, 16) : 16;
+      config.rows[tile] = tile < short_tiles ? std::min<int64_t>(rows, 16) : 16;
     }
     tile_configure(config);
   }
 
-  static int64_t in_place_rows() { return 0; }
+  ~Tiles() { tile_release(); }
+};
 
-  ~Multiplier() { tile_release(); }
+struct Multiplier : Tiles {
+  explicit Multiplier(int64_t rows) : Tiles(rows, 6) {}
 
   static void multiply(const Product& product, Panels panels, Lookahead& lookahead) {
     int64_t column = 0;
@@ -51,7 +53,7 @@ struct Multiplier {
       tile_load<5>(product.left + 16 * product.left_stride + done, product.left_stride);
       tile_multiply_add<2, 5, 6>();
       tile_multiply_add<3, 5, 7>();
-      lookahead.spend(96);
+      lookahead.spend_on_tiles(96);
     }
     tile_store<0>(upper, product.result_stride);
     tile_store<1>(upper + 16, product.result_stride);
@@ -82,7 +84,7 @@ struct Multiplier {
         tile_load<7>(right + 3 * panels.stride, 16);
         tile_multiply_add<3, 4, 7>();
       }
-      lookahead.spend(Long ? 128 : 64);
+      lookahead.spend_on_tiles(Long ? 128 : 64);
     }
     tile_store<0>(sums, product.result_stride);
     tile_store<1>(sums + 16, product.result_stride);

@@ -2,14 +2,21 @@
 #pragma once
 
 #include "group_scales.h"
-#include "in_place.h"
 #include "packed.h"
 #include "results.h"
 #include "softmax.h"
 #include "tiles.h"
 #include "workspace.h"
 
-// `Products` is PackedProducts or InPlaceProducts.
+#ifdef ATTN_HAL_HAS_TILES
+#include "streamed.h"
+using NarrowProducts = StreamedProducts;
+#else
+#include "in_place.h"
+using NarrowProducts = InPlaceProducts;
+#endif
+
+// `Products` is PackedProducts or NarrowProducts.
 template <class Products>
 class Attention {
  public:
@@ -77,10 +84,10 @@ class Attention {
     const int64_t begin = seen_begin / kStep * kStep, count = round_up(seen_end, kStep) - begin;
 
     const float* const queries = space_.queries + slot * space_.query_stride;
-    if (scores_by_groups(call_.kv_format)) {
-      score_by_groups(space_, tile.k + begin, rows, count, products_.span_product(queries, rows, begin, count));
-    } else {
+    if (!scores_by_groups(call_.kv_format)) {
       products_.score(queries, rows, begin, count, softmax.two_parts());
+    } else if constexpr (Products::kScoresByGroups) {
+      score_by_groups(space_, tile.k + begin, rows, count, products_.span_product(queries, rows, begin, count));
     }
 
     const int64_t origin = tile.first_key + begin, score_stride = space_.score_stride;
@@ -129,9 +136,9 @@ class Attention {
 };
 
 inline void attend(const Call& call, const Schedule& schedule, const Task& task, char* memory, char* partials) {
-  const Workspace workspace(call, schedule.max_rows, task.tile_keys, memory);
-  if (task.rows.count <= Multiplier::in_place_rows() && task.tile_keys <= kNarrowTileKeys) {
-    Attention<InPlaceProducts>(call, task, workspace).run(partials);
+  const Workspace workspace(call, schedule, task.tile_keys, memory);
+  if (NarrowProducts::serves(call, task)) {
+    Attention<NarrowProducts>(call, task, workspace).run(partials);
   } else {
     Attention<PackedProducts>(call, task, workspace).run(partials);
   }

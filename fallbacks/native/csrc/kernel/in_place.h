@@ -71,6 +71,13 @@ void dot_products(const Product& product, const RowList& keys, Lookahead& lookah
 // PackedProducts says what each function does.
 class InPlaceProducts {
  public:
+  static constexpr bool kScoresByGroups = true;
+
+  // Up to this many rows, reading the cache in place beats packing it.
+  static bool serves(const Call&, const Task& task) {
+    return task.rows.count <= 16 && task.tile_keys <= kNarrowTileKeys;
+  }
+
   InPlaceProducts(const Call& call, const Task&, const Workspace& workspace, Lookahead& lookahead)
       : space_(workspace), lookahead_(lookahead), reader_(call, workspace, lookahead) {}
 

@@ -12,6 +12,8 @@ class Lookahead {
     int64_t begin, end;
   };
 
+  bool keeps_tiles_awake = false;  // It speeds up narrow tasks on AMX, and slows wide ones.
+
   // `tokens` is a multiple of `kStep`. Until a tile has been timed, the cycles are taken to be `expected_cycles`.
   void start(Part first, Part second, int64_t tokens, int64_t expected_cycles) {
     part_ = first, later_ = second;
@@ -24,7 +26,15 @@ class Lookahead {
     due_ = bursts > 0 ? 0 : kNever;
   }
 
+  // For vector work, during which no tile holds anything.
   ATTN_HAL_INLINE void spend(int64_t cycles) {
+#ifdef ATTN_HAL_HAS_TILES
+    if (keeps_tiles_awake) keep_tiles_awake();
+#endif
+    spend_on_tiles(cycles);
+  }
+
+  ATTN_HAL_INLINE void spend_on_tiles(int64_t cycles) {
     spent_ += cycles;
     while (due_ < spent_ * kUnit) fetch();
   }

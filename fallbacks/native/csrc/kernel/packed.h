@@ -43,6 +43,8 @@ void spread_over_panels(const RowList rows, int64_t columns, float* panel, int64
 
 class PackedProducts {
  public:
+  static constexpr bool kScoresByGroups = true;  // Whether it has `span_product`.
+
   PackedProducts(const Call& call, const Task& task, const Workspace& workspace, Lookahead& lookahead)
       : space_(workspace), lookahead_(lookahead), reader_(call, workspace, lookahead), multiplier_(task.rows.count) {}
 

@@ -1,60 +1,10 @@
-// Copies rows that vector loads can't take where they lie: FP8 becomes bfloat16, which holds it exactly, and a row is
-// padded with zeros to whole steps.
+// Copies rows that vector loads can't take where they lie: FP8 becomes bfloat16, and a row is padded with zeros to
+// whole steps.
 #pragma once
 
+#include "fp8.h"
 #include "lookahead.h"
 #include "numbers.h"
-
-constexpr int64_t kVectorBytes = sizeof(Floats);
-
-#ifdef ATTN_HAL_HAS_BYTE_LOOKUP
-// A normal code's bfloat16 is its own bits, shifted and rebiased. The 8 lowest and 8 highest magnitudes take in every
-// subnormal, infinity and NaN, and are looked up.
-template <Format Stored>
-class Fp8Widener {
- public:
-  Fp8Widener() {
-    for (int i = 0; i < kVectorBytes; ++i) {
-      const uint32_t magnitude = i % 16 < 8 ? i % 16 : 0x70 + i % 16;
-      const uint32_t bits = ((Words)decode(Words{} + magnitude, kType))[0];
-      edge_low_[i] = bits >> 16;
-      edge_high_[i] = bits >> 24;
-    }
-  }
-
-  ATTN_HAL_INLINE void widen(Floats packed, Floats* pair) const {
-    constexpr int kRebias = 127 - kType.bias, kUp = 7 - kType.mantissa_bits, kDown = 8 - kUp;
-    const Bytes codes = in_interleaving_order((Bytes)packed), magnitude = codes & 0x7f;
-    const BytePairs carried = (BytePairs)(magnitude + uint8_t{kRebias % 2 << kType.mantissa_bits});
-    Bytes low = (Bytes)(carried << kUp) & uint8_t{0xff >> kUp << kUp};
-    Bytes high = ((Bytes)(carried >> kDown) & uint8_t{0xff >> kDown}) + uint8_t{kRebias / 2};
-    const auto edge = lacks_bits(codes + 8, 0x70);
-    low = look_up_where(edge, edge_low_, magnitude, low);
-    high = look_up_where(edge, edge_high_, magnitude, high) | (codes & 0x80);
-    if constexpr (kType.negative_zero_is_nan) {
-      low |= (Bytes)(codes == 0x80);
-      high |= (Bytes)(codes == 0x80);
-    }
-    interleave(low, high, pair);
-  }
-
- private:
-  static constexpr SmallFloat kType = small_float(Stored);
-
-  Bytes edge_low_{}, edge_high_{};
-};
-#else
-template <Format Stored>
-struct Fp8Widener {
-  ATTN_HAL_INLINE void widen(Floats packed, Floats* pair) const {
-    ATTN_HAL_UNROLL
-    for (int i = 0; i < kVectorBytes; i += kLanes) {
-      const Floats values = load_floats(Stored, reinterpret_cast<const char*>(&packed) + i);
-      store_shorts(reinterpret_cast<uint16_t*>(pair) + i, (Words)values >> 16);
-    }
-  }
-};
-#endif
 
 // Strides count words.
 struct RowCopy {
@@ -66,12 +16,6 @@ struct RowCopy {
 };
 
 constexpr bool scores_by_groups(Format stored) { return stored == Format::packed656 && kOperandFormat == Format::bf16; }
-
-template <Format Stored>
-ATTN_HAL_INLINE Fp8Widener<Stored> fp8_widener() {
-  static const Fp8Widener<Stored> widener;
-  return widener;
-}
 
 template <class StageRow>
 ATTN_HAL_INLINE void for_each_row(const RowCopy& given, Lookahead& lookahead, const StageRow& stage_row) {
@@ -86,14 +30,13 @@ template <Format Stored>
 void widen_rows(const RowCopy& copy, Lookahead& lookahead) {
   const auto widener = fp8_widener<Stored>();
   for_each_row(copy, lookahead, [&](const char* from, int64_t left, float* to) ATTN_HAL_INLINE_LAMBDA {
-    Floats pair[2];
+    ATTN_HAL_PRAGMA(GCC unroll 2)
     for (; left >= kVectorBytes; left -= kVectorBytes, from += kVectorBytes, to += 2 * kLanes) {
-      widener.widen(load(from), pair);
-      store(to, pair[0]);
-      store(to + kLanes, pair[1]);
+      widener.widen(in_interleaving_order(load<Bytes>(from)), to);
     }
     if (left == 0) return;
-    widener.widen(load_first_bytes(from, left), pair);
+    Floats pair[2];
+    widener.widen(in_interleaving_order((Bytes)load_first_bytes(from, left)), pair);
     store(to, pair[0]);
     if (left > kStep) store(to + kLanes, pair[1]);
   });
@@ -122,7 +65,7 @@ inline void unpack_tokens(const RowCopy& copy, Lookahead& lookahead) {
       const float scale =
           copy.unscaled ? 1 : load<float>(token + kPackedLatent + at / kPackedScaleGroup * sizeof(float));
       Floats pair[2];
-      widener.widen(load(token + at), pair);
+      widener.widen(in_interleaving_order(load<Bytes>(token + at)), pair);
       put(reinterpret_cast<const char*>(pair), scale);
       put(reinterpret_cast<const char*>(pair + 1), scale);
     }

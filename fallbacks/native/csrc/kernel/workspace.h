@@ -24,10 +24,12 @@ struct Workspace {
   float *key_panels, *value_panels;       // One tile of one head.
   float *scores, *qv_scores, *weights;    // One block of rows against that tile.
   float* staged;                          // Rows that had to be converted.
+  float* query_panels = nullptr;          // For each head: up to 16 rows' operands, transposed.
   int64_t bytes = 0;
 
   // With null `memory` it only counts the bytes.
-  Workspace(const Call& call, int64_t rows, int64_t tile_keys, char* memory) : memory_(memory) {
+  Workspace(const Call& call, const Schedule& schedule, int64_t tile_keys, char* memory) : memory_(memory) {
+    const int64_t rows = schedule.max_rows;
     q_words = words_for(call.dim);
     qv_words = words_for(call.dim_qv);
     depth = q_words + qv_words;
@@ -46,6 +48,9 @@ struct Workspace {
     take(weights, kBlockRows * weight_stride);
     take(qv_scores, call.dim_qv || scores_by_groups(call.kv_format) ? kBlockRows * score_stride : 0);
     take(staged, kNarrowTileKeys * staged_stride);
+#ifdef ATTN_HAL_HAS_TILES
+    take(query_panels, schedule.max_heads * depth * kLanes);
+#endif
     take(queries, rows * query_stride);
     take(sums, rows * sum_stride);
     take(totals, rows);
@@ -71,5 +76,5 @@ struct Workspace {
 };
 
 inline int64_t workspace_bytes(const Call& call, const Schedule& schedule) {
-  return Workspace(call, schedule.max_rows, schedule.max_tile_keys, nullptr).bytes;
+  return Workspace(call, schedule, schedule.max_tile_keys, nullptr).bytes;
 }
