@@ -124,12 +124,12 @@ class _Fa2(_FlashAttention):
         # A plain decode may fold its heads into rows, which is what lets it split the keys.
         folds = paged and request.cu_seqlens_q is None and not wants_lse
         longest = operands.longest_query(request) if folds else fa2.unfolded_longest_query(request)
-        varlen = self.varlen(request, ("max_seqlen_k", *_key_names(paged)), max_seqlen_q=longest)
+        # It cuts its splits by max_seqlen_k, which must hold for every replay.
+        varlen = self.varlen(request, _key_names(paged), max_seqlen_q=longest, max_seqlen_k=_most_keys(request))
         offsets, keys = operands.query_offsets(request), _keys(request)
 
         def launch(each: Request) -> tuple[Tensor, Tensor | None]:
-            # It cuts its splits by max_seqlen_k, which must hold for every replay.
-            out, lse = varlen(each.query.flatten(0, -3), each.k, each.v, offsets(each), _most_keys(each), *keys(each))
+            out, lse = varlen(each.query.flatten(0, -3), each.k, each.v, offsets(each), *keys(each))
             return out.contiguous(), fa2.empty_rows_negative(lse) if wants_lse else None
 
         return operands.with_packed_queries(launch, request)

@@ -1,6 +1,9 @@
 """Device markers, and the fixtures that run a test once for each provider and device."""
 
 import dataclasses
+import importlib.util
+import os
+import sys
 
 import pytest
 import torch
@@ -50,6 +53,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if path := os.environ.get("ATTN_HAL_TEST_SHORTCUT"):  # ci/sanitize's own build.
+        spec = importlib.util.spec_from_file_location("attn_hal.hal.shortcut._extension", path)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     for name, (reason, _) in _DEVICE_MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
     for name in config.getoption("--require"):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from attn_hal.adapters import operands, repack
 from attn_hal.adapters.base import HALF_DTYPES, Route, dtype_refusals
@@ -139,20 +138,20 @@ class FlashMla(Route):
         if fp8_name is not None:
             names, options = (*names, "k_scale"), options | {"kv_cache_dtype": fp8_name}
         function = self._function(Op.MLA, fp8_name is not None)
-        extra_names, extras = _extras(request, function)
-        decode = _caller(function, (*names, *extra_names), **options)
+        fills_out, rows = _fills_out(request, function), (request.batch, 1, queries * heads, 512)
+        decode = _caller(function, (*names, "out") if fills_out else names, **options)
         one = operands.Constant(lambda: torch.ones(1, dtype=torch.float32, device=device), device)
 
-        def launch(each: Request) -> tuple[Any, ...]:
+        def launch(each: Any) -> tuple[Any, ...]:
             # The caller's plan may be anybody's, or for other lengths.
             plan, splits = make_plan(each.seqused_k, *sizes) if arity else make_plan()
-            k_scale: tuple[Tensor, ...] = ()
+            rest = []
             if fp8_name is not None:
-                k_scale = (one() if each.k_descale is None else each.k_descale.as_strided((1,), (1,)),)
-            out, lse = decode(
-                each.q, each.k, each.page_table, each.seqused_k, 512, plan, splits, *k_scale, *extras(each)
-            )
-            return out.contiguous(), lse
+                rest.append(one() if each.k_descale is None else each.k_descale.as_strided((1,), (1,)))
+            if fills_out:  # The kernel wants it by KV head, whatever its docstring says.
+                rest.append(each.out.view(rows))
+            out, lse = decode(each.q, each.k, each.page_table, each.seqused_k, 512, plan, splits, *rest)
+            return each.out if fills_out else out.contiguous(), lse
 
         return launch
 
@@ -171,7 +170,7 @@ class FlashMla(Route):
         planned, cleaned = operands.Constant(plan, device), repack.index_cleaner(request)
         options = {"softmax_scale": request.scale, "causal": False, "is_fp8_kvcache": True}
         function = self._function(Op.SPARSE_DECODE)
-        names, extras = _extras(request, function)
+        names, extras = _sparse_extras(request, function)
         decode = _caller(function, (*_DECODE, "indices", *names), **options)
 
         def launch(each: Any) -> tuple[Any, ...]:
@@ -183,7 +182,7 @@ class FlashMla(Route):
     def _sparse_prefill(self, request: Request) -> Kernel:
         assert request.indices is not None
         function = self._function(Op.SPARSE_PREFILL)
-        names, extras = _extras(request, function)
+        names, extras = _sparse_extras(request, function)
         prefill = _caller(function, ("q", "kv", "indices", *names), sm_scale=request.scale, d_v=512)
         gives_log2 = self.always_log2 or "attn_sink" not in parameters(function)
         factor = math.log(2) ** (gives_log2 - request.log2_lse)
@@ -205,7 +204,11 @@ def _caller(function: Callable[..., Any], names: tuple[str, ...], **fixed: Any) 
     return taking(function, names, **fixed, **legacy)
 
 
-def _extras(request: Request, function: Callable[..., Any]) -> tuple[list[str], operands.Getter]:
+def _fills_out(request: Request, function: Callable[..., Any]) -> bool:
+    return request.has_plain_out and "out" in parameters(function)
+
+
+def _sparse_extras(request: Request, function: Callable[..., Any]) -> tuple[list[str], operands.Getter]:
     """The names and values of only the arguments in use, since older releases take none of them."""
     topk = 0 if request.indices is None else request.indices.shape[-1]
     getters: dict[str, operands.Getter] = {}
@@ -213,6 +216,6 @@ def _extras(request: Request, function: Callable[..., Any]) -> tuple[list[str], 
         getters["attn_sink"] = lambda each: each.sinks.float()
     if request.topk_length is not None:
         getters["topk_length"] = lambda each: each.topk_length.clamp(0, topk)
-    if request.has_plain_out and "out" in parameters(function):
+    if _fills_out(request, function):
         getters["out"] = lambda each: each.out
     return list(getters), (lambda each: [get(each) for get in getters.values()]) if getters else lambda each: ()

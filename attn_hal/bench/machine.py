@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from attn_hal.hal import registry
+from attn_hal.hal.resolver import obstacle_of
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -25,12 +26,7 @@ def pick_device(name: str | None) -> torch.device:
 
 def usable_providers(device: torch.device) -> list[str]:
     """Those that the default order would ask. `torch` takes minutes on a GPU's rows, so there it must be named."""
-
-    def usable(name: str) -> bool:
-        provider = registry.load(name)
-        return not (isinstance(provider, str) or provider.only_when_named(device) or provider.unavailable(device))
-
-    names = list(filter(usable, registry.default_order()))
+    names = [name for name in registry.default_order() if not obstacle_of(name, device, named=False)]
     return [name for name in names if name != "torch" or device.type == "cpu"] or names
 
 

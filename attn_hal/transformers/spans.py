@@ -11,6 +11,7 @@ from typing import ClassVar, NoReturn
 import torch
 from torch import Tensor
 
+from attn_hal.fallbacks.reference import is_capturing
 from attn_hal.hal.errors import UnsupportedError
 
 # The mask's rows from `start` to `stop`, as (batch, queries, keys) booleans.
@@ -55,7 +56,7 @@ def span_mask(rows: Rows, batch: int, queries: int, keys: int, device: torch.dev
     shape = (batch, 1, queries, keys)
     if 0 in shape:
         return SpanMask(shape, causal=False)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         if queries > 1:
             raise UnsupportedError("attention_mask can't be read during graph capture, except with one query token")
         seen = rows(0, 1)[:, 0]

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from attn_hal.detect import probe
 from attn_hal.fallbacks.triton.health import triton_release
-from attn_hal.hal.settings import settings
+from attn_hal.hal.settings import device_info
 
 # Gluon's interface still changes between releases, so the Hopper kernels run only on those they were tested with.
 GLUON_RELEASES = {(3, 6)}
@@ -43,7 +42,7 @@ def target_of(device: torch.device) -> Target:
         return Target("interpreter", None, 32, 6, 2**20, device)
     import triton
 
-    info = probe(device, settings().device)
+    info = device_info(device)
     with getattr(torch, device.type).device(device):
         chip = triton.runtime.driver.active.get_current_target()
         shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]

@@ -12,6 +12,7 @@ from attn_hal.conformance.cases import DECODE, DENSE, EXTEND, LATENT, PREFILL, S
 from attn_hal.hal.resolver import obstacle_of
 from tests.adapters.edges import EDGES
 from tests.conftest import missing
+from tests.safety.kernels import served
 from tests.strides import with_odd_strides
 
 _ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("flash_mla", "vllm", "sgl_kernel", "flash_attn")]
@@ -41,13 +42,6 @@ def vendor(request):
         yield request.param
 
 
-def _served(call):
-    explanation = attn_hal.explain(call.callable, **call.arguments)
-    if explanation.provider is None:
-        pytest.skip(f"refused: {explanation.refusals}")
-    return call
-
-
 def _captured(call):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -65,7 +59,7 @@ def test_edges(provider, name, pytestconfig):
 
 @pytest.mark.parametrize("kind", _KINDS)
 def test_no_call_waits_for_the_device(vendor, kind):
-    call = _served(_KINDS[kind].build("cuda"))
+    call = served(_KINDS[kind].build("cuda"))
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = call.run()
@@ -77,7 +71,7 @@ def test_no_call_waits_for_the_device(vendor, kind):
 @pytest.mark.parametrize("kind", _KINDS)
 @pytest.mark.parametrize("warm", [False, True])
 def test_graphs_and_eager_calls_share_no_unfilled_constant(vendor, kind, warm):
-    verify(_served(_KINDS[kind].build("cuda")))  # Loads the kernel, which a capture can't.
+    verify(served(_KINDS[kind].build("cuda")))  # Loads the kernel, which a capture can't.
     call = replace(_KINDS[kind], scale=0.021 + warm / 100).build("cuda")  # Another scale is another plan.
     if warm:
         call.run()
@@ -93,7 +87,7 @@ def test_a_narrow_captured_table_replays_long(vendor, spec, batch):
     call = replace(spec, q_lens=(1,) * batch, k_lens=(3000, 1, 700)[:batch]).build("cuda")
     name = "block_table" if "block_table" in call.arguments else "page_table"
     lengths = call.arguments["cache_seqlens"].clamp(max=1)
-    narrow = _served(call.replace(**{name: call.arguments[name][:, :1]}, cache_seqlens=lengths))
+    narrow = served(call.replace(**{name: call.arguments[name][:, :1]}, cache_seqlens=lengths))
     narrow.run()
     graph, results = _captured(narrow)
     lengths.copy_(call.arguments["cache_seqlens"])
@@ -114,12 +108,12 @@ def test_a_narrow_captured_table_replays_long(vendor, spec, batch):
 )
 def test_dimensions_of_size_one_carry_any_stride(vendor, spec, stride):
     call = spec.build("cuda")
-    compare(call, _served(with_odd_strides(call, stride)).run())
+    compare(call, served(with_odd_strides(call, stride)).run())
 
 
 @pytest.mark.parametrize("kind", ["decode", "mla", "sparse-decode", "sparse-prefill"])
 def test_offsets_past_two_to_the_31(vendor, kind):
-    call = _served(_KINDS[kind].build("cuda"))
+    call = served(_KINDS[kind].build("cuda"))
     caches = {name: call.arguments[name] for name in ("k_cache", "v_cache", "kv") if name in call.arguments}
     small = next(iter(caches.values()))
     skipped = 2**31 // small[0].numel() + 1
@@ -129,14 +123,14 @@ def test_offsets_past_two_to_the_31(vendor, kind):
     name = next(name for name in ("indices", "block_table", "page_table") if call.arguments.get(name) is not None)
     unit, places = small.shape[1] if name == "indices" else 1, call.arguments[name]
     moved[name] = torch.where((places >= 0) & (places < len(small) * unit), places + skipped * unit, -1)
-    compare(call, _served(call.replace(**moved)).run())
+    compare(call, served(call.replace(**moved)).run())
 
 
 @pytest.mark.parametrize("batch", [1100, 4096])
 @pytest.mark.parametrize("kind", ["decode", "mla"])
 def test_many_sequences(vendor, kind, batch):
     call = replace(_KINDS[kind], q_lens=(1,) * 4, k_lens=(37, 1, 0, 150)).build("cuda")
-    expected = verify(_served(call))[0]
+    expected = verify(served(call))[0]
     rows = torch.arange(batch, device="cuda") % 4
     names = call.arguments.keys() & {"q", "page_table", "block_table", "cache_seqlens"}
     many = call.replace(**{name: call.arguments[name][rows] for name in names})
@@ -148,7 +142,7 @@ def test_many_sequences(vendor, kind, batch):
 def test_a_cache_shared_by_stride_zero(vendor):
     call = replace(DENSE, k_lens=(37,) * 3, lengths="implied").build("cuda")
     verify(
-        _served(
+        served(
             call.replace(**{name: call.arguments[name][:1].expand(3, -1, -1, -1) for name in ("k_cache", "v_cache")})
         )
     )

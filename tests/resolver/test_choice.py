@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import attn_hal
+from attn_hal.bench.machine import usable_providers
 from attn_hal.conformance import Merge, verify
 from attn_hal.conformance.cases import APPEND, LATENT, PREFILL
 from attn_hal.conformance.judge import require_unchanged
@@ -81,6 +82,7 @@ def test_a_failed_launch_is_not_retried_elsewhere(process):
 def test_a_provider_that_fails_when_asked_is_passed_over(process, method):
     toy.install(process, acme=f"def {method}(self, _):\n    raise SystemExit('no licence')")
     assert explained().refusals["acme"] == ["failed when asked: SystemExit: no licence"]
+    assert ("acme" in usable_providers(torch.device("cpu"))) == (method == "refusals")
     verify(PREFILL.build())
 
 

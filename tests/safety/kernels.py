@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
+import attn_hal
 from attn_hal.conformance import Merge, verify
 from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND, LATENT, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
 from attn_hal.conformance.oracle import as_bits
@@ -24,6 +26,15 @@ ONE_CALL_PER_KERNEL = {
     "sparse-prefill": SPARSE_PREFILL,
     "merge": Merge(),
 }
+
+
+def served(call):
+    """The call. The test is skipped if a vendor's provider refuses it, and fails if ours does."""
+    explanation = attn_hal.explain(call.callable, **call.arguments)
+    if explanation.provider is None:
+        assert "triton" not in explanation.refusals, explanation
+        pytest.skip(f"refused: {explanation.refusals}")
+    return call
 
 
 def assert_same_bits(results, expected, context=""):

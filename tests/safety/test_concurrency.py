@@ -12,7 +12,7 @@ import torch
 import attn_hal
 from attn_hal.conformance import compare, verify
 from attn_hal.conformance.cases import DECODE, EXTEND
-from tests.safety.kernels import ONE_CALL_PER_KERNEL, assert_same_bits
+from tests.safety.kernels import ONE_CALL_PER_KERNEL, assert_same_bits, served
 
 
 def provider_for(call):
@@ -76,7 +76,7 @@ def test_use_is_local_to_its_task():
 
 @pytest.mark.parametrize("name", ["decode", "append", "mla", "sparse-prefill", "merge"])
 def test_work_goes_on_the_current_stream(name, gpu_target):
-    call = ONE_CALL_PER_KERNEL[name].build("cuda")
+    call = served(ONE_CALL_PER_KERNEL[name].build("cuda"))
     expected, query = verify(call), call.arguments["v_a" if name == "merge" else "q"]
     values = query.clone()
     query.fill_(float("nan"))
@@ -91,4 +91,4 @@ def test_tensors_on_another_gpu(gpu_target):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     with torch.cuda.device(0):
-        verify(ONE_CALL_PER_KERNEL["decode"].build("cuda:1"))
+        verify(served(ONE_CALL_PER_KERNEL["decode"].build("cuda:1")))

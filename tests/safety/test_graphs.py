@@ -11,21 +11,20 @@ from attn_hal.conformance import compare, oracle, verify
 from attn_hal.conformance.attention import MLA_QUANTIZATION
 from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND, LATENT
 from attn_hal.conformance.judge import require_unchanged
-from tests.safety.kernels import ONE_CALL_PER_KERNEL, assert_same_bits
+from tests.safety.kernels import ONE_CALL_PER_KERNEL, assert_same_bits, served
 
 LONG = (30_000, 1, 4100)
 FP8 = torch.float8_e4m3fn
 
 
 def capture(call):
-    try:
-        call.run()
-    except attn_hal.UnsupportedError as error:
-        if "triton" in error.refusals:
-            raise
-        pytest.skip(str(error))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    """As engines do, after two calls on the capturing stream. So a vendor's call has been recorded by then."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            served(call).run()
+    with torch.cuda.graph(graph, stream=stream):
         results = call.run()
     return graph, results
 

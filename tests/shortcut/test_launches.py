@@ -7,12 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-import attn_hal
 from attn_hal.conformance import compare, verify
 from attn_hal.conformance.cases import DECODE, EXTEND, LATENT, SPARSE_DECODE, SPARSE_PREFILL
 from attn_hal.hal.request import Request
 from attn_hal.hal.shortcut.recipe import Launch, Pointer, Recipe
-from tests.safety.kernels import assert_same_bits
+from tests.safety.kernels import assert_same_bits, served
 from tests.shortcut.watching import python_frames
 
 _CONFIG = struct.Struct("7IPPI4x")
@@ -23,6 +22,7 @@ _ON_THE_GPU = {
     "long decode": replace(DECODE, k_lens=(9000, 1, 700)),
     "extend": replace(EXTEND, q_lens=(300, 1, 70), k_lens=(400, 9, 70)),
     "MLA": LATENT,
+    "MLA into out": replace(LATENT, q_lens=(2, 2, 2), out=True),
     "sparse decode": SPARSE_DECODE,
     "sparse prefill": SPARSE_PREFILL,
 }
@@ -91,11 +91,11 @@ def test_python_takes_over_a_launch_that_the_driver_refuses(shortcut):
 
 @pytest.mark.parametrize("name", _ON_THE_GPU)
 def test_a_repeated_call_reaches_the_gpu_without_python(shortcut, gpu_target, name):
-    calls = [replace(_ON_THE_GPU[name], seed=seed).build("cuda") for seed in range(3)]
-    if attn_hal.explain(calls[0].callable, **calls[0].arguments).provider is None:
-        pytest.skip("refused")
+    calls = [served(replace(_ON_THE_GPU[name], seed=seed).build("cuda")) for seed in range(3)]
     if gpu_target.provider not in ("triton", "vllm", "flash_mla") or torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only these providers are known to take the shortcut, on SM90")
+    if (gpu_target.provider, name) == ("flash_mla", "MLA into out"):
+        pytest.skip("only vLLM's build writes to `out`")
     first = [each.clone() for each in verify(calls[0])]
     verify(calls[1])
     results, frames = python_frames(calls[2].run)

@@ -31,6 +31,7 @@ RECORDED = {
     "varlen": PREFILL,
     "qv": ABSORBED,
     "MLA": LATENT,
+    "MLA into out": replace(LATENT, q_lens=(2, 2, 2), out=True),
     "sparse prefill": SPARSE_PREFILL,
 }
 
@@ -73,6 +74,16 @@ def test_a_vendors_op_is_reached_without_python(stand_in, name):
     compare(call, results)
     # On the CPU the indices are checked first, in Python.
     assert "launch" not in frames and "learn" not in frames
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.device("cpu")])
+def test_a_recording_serves_inside_and_outside_a_mode(stand_in, mode):
+    spec = RECORDED["4-D q and its LSE"]
+    with mode():
+        for seed in range(3):
+            verify(inside := replace(spec, seed=seed).build())
+    verify(inside)
+    verify(spec.build())[0].add_(1)
 
 
 @pytest.mark.parametrize("spec", [replace(EXTEND, sinks=torch.bfloat16), SPARSE_DECODE])

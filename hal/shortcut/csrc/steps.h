@@ -202,7 +202,8 @@ class Launch : public Step {
     }
     Config config = config_;
     config.stream = stream;
-    void* extra[] = {reinterpret_cast<void*>(kBufferPointer), block, reinterpret_cast<void*>(kBufferSize), &size, nullptr};
+    void* extra[] = {reinterpret_cast<void*>(kBufferPointer), block, reinterpret_cast<void*>(kBufferSize), &size,
+                     nullptr};
     return !launch_(&config, function_, nullptr, extra);
   }
 

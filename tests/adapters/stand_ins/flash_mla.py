@@ -123,18 +123,23 @@ def tensor_plans(name="flash_mla", prefill_name="flash_mla_sparse_fwd", **attrib
 
 @op(
     "(Tensor q, Tensor k_cache, Tensor? table, Tensor? lengths, int head_dim_v, float scale, bool causal, "
-    "Tensor? indices, Tensor? sink, Tensor? topk_length, Tensor? plan, Tensor? splits, str? kv_format=None) "
+    "Tensor? indices, Tensor? sink, Tensor? topk_length, Tensor? plan, Tensor? splits, Tensor(a!)? out, "
+    "str? kv_format=None) "
     "-> (Tensor, Tensor, Tensor?, Tensor?)"
 )
-def mla_decode(q, k_cache, table, lengths, head_dim_v, scale, causal, indices, sink, topk_length, plan, splits):
+def mla_decode(q, k_cache, table, lengths, head_dim_v, scale, causal, indices, sink, topk_length, plan, splits, out):
     """It plans where it is given no plan, and returns the one that it used."""
     counts = lengths if indices is None else torch.full((len(q),), indices.shape[-1])
     if plan is None:
         plan, splits = _plan(counts, q.shape[1] * q.shape[2], None if indices is None else indices.shape[-1])
     _require_plan(plan, splits, q, counts, indices)
     if indices is None:
-        return *dense(q, k_cache, table, lengths, head_dim_v, scale, causal), plan, splits
-    return *sparse_decode(q, k_cache, indices, scale, sink, topk_length), plan, splits
+        result, lse = dense(q, k_cache, table, lengths, head_dim_v, scale, causal)
+        assert out is None or out.shape == (len(q), 1, q.shape[1] * q.shape[2], 512), "out must be by KV head"
+    else:
+        result, lse = sparse_decode(q, k_cache, indices, scale, sink, topk_length)
+        assert out is None or out.shape == result.shape
+    return result if out is None else out.view(result.shape).copy_(result), lse, plan, splits
 
 
 @op("(Tensor q, Tensor kv, Tensor indices, float scale, Tensor? sink, Tensor? topk_length) -> Tensor?[]")
@@ -153,14 +158,14 @@ def object_plans(name="flash_mla", **attributes):
     def flash_mla_with_kvcache(
         q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None,
         softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None, attn_sink=None, extra_k_cache=None,
-        extra_indices_in_kvcache=None, topk_length=None, extra_topk_length=None,
+        extra_indices_in_kvcache=None, topk_length=None, extra_topk_length=None, out=None,
     ):  # fmt: skip
         plan = tile_scheduler_metadata
         assert isinstance(plan, FlashMLASchedMeta) and num_splits is None
         assert attn_sink is None if indices is None else is_fp8_kvcache and not causal
         out, lse, plan.tile_scheduler_metadata, plan.num_splits = mla_decode(
             q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, indices, attn_sink, topk_length,
-            plan.tile_scheduler_metadata, plan.num_splits,
+            plan.tile_scheduler_metadata, plan.num_splits, out,
         )  # fmt: skip
         return out, lse
 
