@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import StaticCache
 
+import attn_hal
 from examples.generate import Engine, Sequence
 from tests.models.tiny import padded_batch, tiny_model
 
@@ -15,7 +16,7 @@ STEPS = 40
 @pytest.fixture
 def llama(gpu_target):
     shape = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 64, "initializer_range": 0.08}
-    with torch.no_grad():
+    with torch.no_grad(), attn_hal.use(gpu_target.provider, "triton"):  # No vendor appends.
         yield tiny_model("llama", **shape).to(gpu_target.device, torch.float16)
 
 

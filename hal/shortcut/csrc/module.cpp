@@ -36,9 +36,13 @@ PyObject* connect(PyObject*, PyObject* given) {
     find(found->list_item, "torch_list_get_item");
     find(found->delete_list, "torch_delete_list");
     find(found->to_python, "_Z16THPVariable_WrapRKN2at10TensorBaseE");  // THPVariable_Wrap(const at::TensorBase&)
-    int32_t (*cpu)();
-    find(cpu, "aoti_torch_device_type_cpu");
-    found->cpu = cpu();
+    const auto code = [&](const char* name) {
+      int32_t (*get)();
+      return find(get, name), get();
+    };
+    found->cpu = code("aoti_torch_device_type_cpu");
+    found->int32 = code("aoti_torch_dtype_int32");
+    found->uint8 = code("aoti_torch_dtype_uint8");
     found->handle_offset = arguments.at(1).integer();
     found->keys_offset = arguments.at(2).integer();
     found->tensor_type = arguments.at(3);

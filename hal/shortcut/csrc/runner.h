@@ -86,8 +86,9 @@ class Runner {
     const Object stream = current_stream_(device_index_.get());
     const Recipe* const recipe = recipe_for(stream.integer());
     if (!recipe && !learn_.is_none()) return learn_(self, torch->as_request(request).get(), stream.get());
-    // A graph would go on using the constants after the recipe has gone.
-    if (!recipe || (recipe->has_constants() && is_capturing_().get() == Py_True)) return in_python(request);
+    if (!recipe) return in_python(request);
+    // A graph would go on using the constants after the recipe has gone. The default stream can't be captured.
+    if (recipe->has_constants() && stream.integer() && is_capturing_().get() == Py_True) return in_python(request);
     std::optional<Object> results = recipe->follow(request, reinterpret_cast<void*>(stream.integer()));
     if (results) return std::move(*results);
     // No recipe writes to a cache, so Python can take the same steps, and raise the error in its own words.

@@ -102,7 +102,10 @@ class Table {
     return true;
   }
 
+  // Only Python can say, which is slow, so integers are not asked.
   static bool needs_gradient(PyObject* tensor) {
+    const int32_t dtype = ask(torch->dtype, torch->handle_of(tensor));
+    if (dtype == torch->int32 || dtype == torch->uint8) return false;
     return Object::steal(PyObject_GetAttr(tensor, torch->requires_grad.get())).get() != Py_False;
   }
 

@@ -30,7 +30,7 @@ struct Torch {
   int (*list_item)(void* list, size_t index, uint64_t*);
   int (*delete_list)(void* list);
   PyObject* (*to_python)(Handle);
-  int32_t cpu;
+  int32_t cpu, int32, uint8;  // Its codes for a device type and two dtypes.
 
   size_t handle_offset;  // In a Python tensor.
   size_t keys_offset;    // Of the dispatch keys, in a TensorImpl.
