@@ -1,4 +1,4 @@
-"""`repack.py` as a Triton kernel. One of torch's copies takes twice its host time, and cleaning indices takes three."""
+"""`repack.py` as one Triton launch. A copy by torch takes twice the host time, and its cleaning three launches."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ _REBUILD = "reinstall attn-hal with a C++17 compiler and Python's headers"
 _HANDLE_OFFSETS = (object.__basicsize__, object.__basicsize__ + 8)
 _KEYS_OFFSETS = range(0, 256, 8)
 _ABI = 2 << 56 | 10 << 48
+_loading = threading.Lock()  # Two threads' first calls must not both define the trial op.
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,10 @@ def extension() -> Extension | None:
 
 def load() -> Extension | str:
     """The extension, or why repeated calls stay in Python."""
-    return "turned off by ATTN_HAL_NO_SHORTCUT" if settings().no_shortcut else _load()
+    if settings().no_shortcut:
+        return "turned off by ATTN_HAL_NO_SHORTCUT"
+    with _loading:
+        return _load()
 
 
 @functools.cache

@@ -1,13 +1,16 @@
 """A request is taken for an earlier one only if it differs in nothing but its tensors' addresses and values."""
 
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from attn_hal.hal.request import MergeRequest, Op, Request
-from attn_hal.hal.shortcut.extension import load
+from attn_hal.hal.shortcut.extension import _load, load
 from attn_hal.hal.shortcut.table import Shortcuts
 
 pytestmark = pytest.mark.usefixtures("shortcut")
@@ -126,3 +129,15 @@ def test_a_kernels_error_reaches_the_caller():
 def test_the_setting_turns_it_off(process):
     process.set(NO_SHORTCUT="yes")
     assert "ATTN_HAL_NO_SHORTCUT" in load() and not Shortcuts().remember(_request(), abs)
+
+
+def test_it_loads_from_several_threads_under_any_mode(shortcut):
+    def first_call(_):
+        start.wait()
+        with torch.inference_mode(), torch.device("meta"), FakeTensorMode():
+            return load()
+
+    start = threading.Barrier(4, timeout=60)
+    _load.cache_clear()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(first_call, range(4))) == [shortcut] * 4
