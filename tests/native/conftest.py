@@ -10,7 +10,7 @@ from attn_hal.hal.policy import Policy, in_force
 from tests.conftest import missing
 
 ROOT = Path(__file__).parents[2]
-# ci/sanitize names its own build here, in which any CPU with AVX-512 runs AMX's kernels on a model.
+# ci/sanitize names its own build here, in which any CPU with AVX-512, VBMI and GFNI runs AMX's kernels on a model.
 LIBRARY = Path(os.environ.get("ATTN_HAL_TEST_LIBRARY") or library.PATH)
 
 

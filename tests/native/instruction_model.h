@@ -1,5 +1,6 @@
 // A software model of the instructions of AVX-512 BF16 and AMX, so that their kernels can be tested on any CPU with
-// AVX-512, and under the sanitizers, which can't see into the real tiles. It traps wherever the hardware would fault.
+// AVX-512 (for AMX's, also VBMI and GFNI), and under the sanitizers, which can't see into the real tiles. It traps
+// wherever the hardware would fault.
 #pragma once
 
 ATTN_HAL_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
