@@ -86,24 +86,18 @@ class InPlaceProducts {
   auto span_product(const float* queries, int64_t rows, int64_t begin, int64_t count) {
     const RowList keys = reader_.keys();
     return [=](int64_t first_word, int64_t words, float* scores) {
-      const Product product{
-          queries + first_word, space_.query_stride, scores, space_.score_stride, rows, count, words, false};
-      const RowList span{keys.format, keys.tokens + begin, keys.offset + row_bytes(keys.format, first_word * kPerWord)};
-      with_format(span, [&](auto format) { dot_products<decltype(format)::value>(product, span, lookahead_); });
+      const RowList span{keys.format, keys.tokens, keys.offset + row_bytes(keys.format, first_word * kPerWord)};
+      multiply_keys(queries + first_word, rows, span, begin, count, words, scores);
     };
   }
 
   void score(const float* queries, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
-    const auto against = [&](RowList keys, int64_t first_word, int64_t words, float* scores) {
-      keys.tokens += begin;
-      const Product product{
-          queries + first_word, space_.query_stride, scores, space_.score_stride, rows, count, words, false};
-      with_format(keys, [&](auto format) { dot_products<decltype(format)::value>(product, keys, lookahead_); });
-    };
     const bool both = space_.q_words > 0 && space_.qv_words > 0;
-    if (space_.q_words > 0) against(reader_.keys(), 0, space_.q_words, space_.scores);
-    if (space_.qv_words > 0)
-      against(reader_.values(), space_.q_words, space_.qv_words, both ? space_.qv_scores : space_.scores);
+    if (space_.q_words > 0) multiply_keys(queries, rows, reader_.keys(), begin, count, space_.q_words, space_.scores);
+    if (space_.qv_words > 0) {
+      multiply_keys(queries + space_.q_words, rows, reader_.values(), begin, count, space_.qv_words,
+                    both ? space_.qv_scores : space_.scores);
+    }
     for (int64_t row = 0; both && !two_parts && row < rows; ++row) {
       for (int64_t at = row * space_.score_stride, end = at + count; at < end; at += kLanes) {
         store(space_.scores + at, load(space_.scores + at) + load(space_.qv_scores + at));
@@ -120,6 +114,14 @@ class InPlaceProducts {
   }
 
  private:
+  // `words` of each query, by as many of each of `count` keys from `begin`.
+  void multiply_keys(const float* queries, int64_t rows, RowList keys, int64_t begin, int64_t count, int64_t words,
+                     float* scores) const {
+    keys.tokens += begin;
+    const Product product{queries, space_.query_stride, scores, space_.score_stride, rows, count, words, false};
+    with_format(keys, [&](auto format) { dot_products<decltype(format)::value>(product, keys, lookahead_); });
+  }
+
   const Workspace& space_;
   Lookahead& lookahead_;
   RowReader reader_;
