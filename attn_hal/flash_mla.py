@@ -99,7 +99,7 @@ def flash_mla_with_kvcache(
         if isinstance(is_fp8_kvcache, Tensor):
             attn_sink = is_fp8_kvcache
         descale_q = descale_k = None
-    elif type(is_fp8_kvcache) is not bool and isinstance(is_fp8_kvcache, Tensor):
+    elif type(is_fp8_kvcache) is not bool and isinstance(is_fp8_kvcache, Tensor):  # Asking Tensor is slow.
         raise TypeError("is_fp8_kvcache is a tensor, expected a bool")
     if extra:
         _refuse_extra("flash_mla_with_kvcache", extra)

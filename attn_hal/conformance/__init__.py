@@ -39,7 +39,7 @@ def run_case(case: Case, provider: str, device: torch.device | str = "cpu") -> O
     with use(provider):
         try:
             if torch.device(device).type == "cuda":
-                # A first call runs in Python, a second may be recorded, and a third then follows the recording.
+                # A vendor's first call runs in Python, its second may be recorded, and the third follows that.
                 verify(call.clone(), case.strict)
                 call.clone().run()
             out = verify(call, case.strict)[0]

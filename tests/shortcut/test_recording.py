@@ -136,7 +136,7 @@ UNRECORDABLE = {
     "a tensor from nowhere": lambda each: difference(_unseen_copy(each.q), each.k),
     "an address": lambda each: each.q.data_ptr() and difference(each.q, each.k),
     "a value": lambda each: difference(each.q, each.k, float(each.k[0, 0])),
-    "no op": lambda each: _unseen_copy(each.q).view(2, 3) - each.k,
+    "a view of a tensor from nowhere": lambda each: _unseen_copy(each.q).view(2, 3) - each.k,
     "a view that starts elsewhere": lambda each: difference(each.q.as_strided((2, 3), (0, 0), 1), each.k),
     "a view of another type": lambda each: difference(each.q.view(torch.int32).view(torch.float32), each.k),
     "uninitialised memory": lambda each: difference(each.q, torch.empty_like(each.k).copy_(each.k)),
@@ -146,6 +146,16 @@ UNRECORDABLE = {
 @pytest.mark.parametrize("name", UNRECORDABLE)
 def test_what_has_no_step_stays_in_python(name):
     learner, calls = _taught(lambda each: (UNRECORDABLE[name](each),))
+    assert learner(_request(5, 1))[0].tolist() == [[4] * 3] * 2 and calls
+
+
+def test_a_kernel_that_calls_no_op_stays_in_python():
+    def writes_unseen(each):
+        with torch._C.DisableTorchFunction():
+            each.q.sub_(each.k)
+        return (each.q,)
+
+    learner, calls = _taught(writes_unseen)
     assert learner(_request(5, 1))[0].tolist() == [[4] * 3] * 2 and calls
 
 
