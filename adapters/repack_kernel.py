@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attn_hal.fallbacks.triton.common.arguments import Value
 from attn_hal.fallbacks.triton.cuda_launch import PackedLaunch
-from attn_hal.fallbacks.triton.kernels.arguments import Value
 from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, prepared
 from attn_hal.fallbacks.triton.target import target_of
 from attn_hal.hal.shortcut import recording

@@ -34,7 +34,7 @@ def _stand_in(release: str) -> tuple[str, ...]:
     return (f"tests/adapters/test_stand_ins.py::test_right_or_refused[{release}]",)
 
 
-_SEQUENCE, _RESULTS = "fallbacks/triton/kernels/sequence.py", "fallbacks/triton/kernels/results.py"
+_SEQUENCE, _RESULTS = "fallbacks/triton/common/sequence.py", "fallbacks/triton/common/results.py"
 FAULTS = {
     "triton-window-off-by-one": Fault(
         _SEQUENCE, "position - S.window_left,", "position - S.window_left + 1,", _cases("triton-cpu and window")
@@ -49,7 +49,7 @@ FAULTS = {
         _wide_offsets("triton-cpu"),
     ),
     "triton-empty-row-divides-by-zero": Fault(
-        _RESULTS, "tl.where(empty, 0.0, 1.0 / total)", "1.0 / total", _cases("triton-cpu and empty")
+        _RESULTS, "tl.where(empty, 0.0, 1.0 / row_sum)", "1.0 / row_sum", _cases("triton-cpu and empty")
     ),
     "native-32-bit-offset": Fault(
         "fallbacks/native/csrc/call.h", "return b * batch +", "return int32_t(b * batch) +", _wide_offsets("native")

@@ -51,8 +51,8 @@ class TritonProvider(Provider):
             reasons.append("needs q and the 656-byte cache aligned to 16 bytes")
         if reasons:
             return reasons
+        from attn_hal.fallbacks.triton.portable.tiles import least_shared_memory
         from attn_hal.fallbacks.triton.target import target_of
-        from attn_hal.fallbacks.triton.tiles import least_shared_memory
 
         needed, available = least_shared_memory(signature), target_of(signature.device).shared_memory
         return [f"needs {needed} bytes of shared memory, and the device has {available}"] * (needed > available)

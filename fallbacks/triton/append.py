@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from attn_hal.fallbacks.triton.facts import argument_types, facts_of, fp8_name, padded
-from attn_hal.fallbacks.triton.kernels.append import AppendFacts, AppendPointers, AppendSizes, append_to_cache
-from attn_hal.fallbacks.triton.kernels.arguments import Tile
+from attn_hal.fallbacks.triton.common.arguments import Tile
+from attn_hal.fallbacks.triton.config import argument_types, config_of, fp8_name, padded
 from attn_hal.fallbacks.triton.plan import AttentionPlanner
+from attn_hal.fallbacks.triton.portable.append import AppendFacts, AppendPointers, AppendSizes, append_to_cache
 from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, pointer_type
 from attn_hal.fallbacks.triton.sizes import input_getter, row_strides, sizes_of
 from attn_hal.fallbacks.triton.target import Target
@@ -34,8 +34,8 @@ def append_program(request: Request, signature: Signature, target: Target) -> Pr
         head_block=max(1, 1024 // max(dim_padded, padded(signature.dim_v))),
         dim_padded=dim_padded,
     )
-    facts = facts_of(signature, target, Tile(1, 1, 4, 1))
-    return Program(append_to_cache, (*argument_types(signature), facts, pointers, sizes, append_facts))
+    config = config_of(signature, target, Tile(1, 1, 4, 1))
+    return Program(append_to_cache, (*argument_types(signature), config, pointers, sizes, append_facts))
 
 
 def _after_append(request: Request) -> Request:
@@ -72,7 +72,7 @@ class AppendPlanner(Planner):
         cos, sin, new_tokens = request.rotary_cos, request.rotary_sin, request.v_new.shape[-3]
         packed = request.cu_seqlens_k_new is not None or request.cu_seqlens_q is not None
         tokens = max(new_tokens, sizes.q_tokens if cos is not None else 0, 1)
-        programs = min(tokens, max(1, (8 if packed else 32) * self.target.cores // max(batch, 1)))
+        programs = min(tokens, max(1, (8 if packed else 32) * self.target.num_sms // max(batch, 1)))
         tables = (0, 0, 0) if cos is None or sin is None else (cos.stride(0), sin.stride(0), cos.shape[0])
         new_sizes = AppendSizes(row_strides(request.k_new), row_strides(request.v_new), *tables, new_tokens, programs)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from attn_hal.fallbacks.triton.facts import padded
-from attn_hal.fallbacks.triton.kernels.combine import merge_states
+from attn_hal.fallbacks.triton.config import padded
+from attn_hal.fallbacks.triton.portable.combine import merge_states
 from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, pointer_type
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.provider import Kernel, Planner
@@ -42,8 +42,8 @@ def merge_program(request: MergeRequest) -> Program:
         for tensor, is_so in zip(tensors, aligned, strict=True)
     )
     columns = min(padded(dim), 512)
-    facts = MergeFacts(heads, dim, 2048 // columns, columns, request.base2, unit_rows)
-    return Program(merge_states, (pointers, MergeSizes("i64", strides), facts))
+    config = MergeFacts(heads, dim, 2048 // columns, columns, request.base2, unit_rows)
+    return Program(merge_states, (pointers, MergeSizes("i64", strides), config))
 
 
 class MergePlanner(Planner):

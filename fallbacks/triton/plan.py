@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
+from attn_hal.fallbacks.triton.common.arguments import MAX_CLUSTER, UNBOUNDED, Sizes, Tile
+from attn_hal.fallbacks.triton.config import padded
 from attn_hal.fallbacks.triton.cuda_launch import DESCRIPTORS_AT
-from attn_hal.fallbacks.triton.facts import padded
-from attn_hal.fallbacks.triton.kernels.arguments import MAX_CLUSTER, UNBOUNDED, Sizes, Tile
+from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
 from attn_hal.fallbacks.triton.program import Launch, load_program
 from attn_hal.fallbacks.triton.run import Step, launching
 from attn_hal.fallbacks.triton.sizes import NO_SCHEDULE, sizes_of
 from attn_hal.fallbacks.triton.target import Target
-from attn_hal.fallbacks.triton.tiles import FEW_ROWS
 from attn_hal.fallbacks.triton.variants import Variant, program_for, tile_of, variants_of
 from attn_hal.hal.provider import Kernel, Planner
 from attn_hal.hal.request import SPARSE_OPS, Op, Request
@@ -57,7 +57,7 @@ class AttentionPlanner(Planner):
         if (variant, cluster) not in self._kernels:
             program = program_for(variant, self.signature, self.target)
             loaded, tile = load_program(program, self.target, cluster), tile_of(program)
-            capacity = self.target.cores * min(loaded.resident, tile.resident)
+            capacity = self.target.num_sms * min(loaded.resident, tile.resident)
             self._kernels[variant, cluster] = _Kernel(loaded.launch, tile, capacity, loaded.descriptor_bytes)
         return self._kernels[variant, cluster]
 
@@ -90,15 +90,15 @@ class AttentionPlanner(Planner):
     def _too_few_tiles(self, sizes: Sizes, packed: bool) -> bool:
         """Whether a short extend over a long prefix would leave most cores idle unless its keys are split."""
         rows = sizes.q_tokens * (1 if packed else sizes.sequences) * self.signature.heads
-        return bool(rows <= 48 * self.target.cores and self._most_keys(sizes) > 1024 and sizes.sequences <= 4)
+        return bool(rows <= 48 * self.target.num_sms and self._most_keys(sizes) > 1024 and sizes.sequences <= 4)
 
     def _tiled(self, sizes: Sizes, short_rows: int) -> list[Step]:
         kernel, signature = self._kernel(Variant.PREFILL), self.signature
         if Feature.PACKED_Q in signature.features:
-            tiles = sizes.q_tokens * self.group // kernel.tile.rows + sizes.sequences
+            tiles = sizes.q_tokens * self.group // kernel.tile.block_m + sizes.sequences
         else:
             tokens = 1 if signature.op in SPARSE_OPS else sizes.q_tokens
-            tiles = sizes.sequences * _ceil_div(tokens * self.group, kernel.tile.rows)
+            tiles = sizes.sequences * _ceil_div(tokens * self.group, kernel.tile.block_m)
         l2_keys = _L2_BUDGET // ((signature.dim + signature.dim_v) * signature.kv_dtype.itemsize)
         tiles *= signature.kv_heads
         schedule = NO_SCHEDULE._replace(
@@ -114,10 +114,10 @@ class AttentionPlanner(Planner):
     def _split(self, sizes: Sizes, rows: int, short_rows: int) -> list[Step]:
         """Launches for the sequences of at most `short_rows` rows, which are expected to have at most `rows`."""
         few = (self.group if self.invariant else rows) <= FEW_ROWS
-        if few and (brief := self._brief(sizes, rows, short_rows)):
-            return [brief]
+        if few and (cluster_decode := self._cluster_decode(sizes, rows, short_rows)):
+            return [cluster_decode]
         kernel = self._kernel(Variant.FEW_ROWS if few else Variant.MANY_ROWS)
-        row_tiles = _ceil_div(rows, kernel.tile.rows)
+        row_tiles = _ceil_div(rows, kernel.tile.block_m)
         lanes = row_tiles * self.signature.kv_heads
         schedule = NO_SCHEDULE._replace(
             short_rows=short_rows, slot_rows=rows, row_tiles=row_tiles, end_sequence=sizes.sequences, sequence_slots=1
@@ -132,15 +132,15 @@ class AttentionPlanner(Planner):
         if not self.invariant:
             parts, even_parts = _parts(sizes.sequences, lanes, kernel.capacity)
             # Starting a sequence stalls a program, which costs more where the core has no other.
-            overhead = (2 if kernel.capacity == self.target.cores else 1) * (4 * sizes.sequences > parts)
-            min_share = _ceil_div(64 if few else 128, kernel.tile.keys)
+            overhead = (2 if kernel.capacity == self.target.num_sms else 1) * (4 * sizes.sequences > parts)
+            min_share = _ceil_div(64 if few else 128, kernel.tile.block_n)
             schedule = schedule._replace(
                 parts=parts, even_parts=even_parts, slots=2 * parts, min_share=min_share, overhead=overhead
             )
             return self._split_and_combine(sizes._replace(schedule=schedule), kernel, parts * lanes)
         least_keys, max_splits = self._invariant_splits()
-        min_share = _ceil_div(least_keys, kernel.tile.keys)
-        slots = min(max_splits, _ceil_div(sizes.k_capacity, min_share * kernel.tile.keys) or 1)
+        min_share = _ceil_div(least_keys, kernel.tile.block_n)
+        slots = min(max_splits, _ceil_div(sizes.k_capacity, min_share * kernel.tile.block_n) or 1)
         schedule = schedule._replace(min_share=min_share, max_splits=max_splits, sequence_slots=slots)
         at_once = max(1, _INVARIANT_SCRATCH // (4 * slots * self._slot_floats(rows)))
         steps = []
@@ -157,20 +157,20 @@ class AttentionPlanner(Planner):
             steps += self._split_and_combine(sizes._replace(schedule=batch), kernel, batch.parts * lanes)
         return steps
 
-    def _brief(self, sizes: Sizes, rows: int, short_rows: int) -> Step | None:
+    def _cluster_decode(self, sizes: Sizes, rows: int, short_rows: int) -> Step | None:
         """The one launch that serves where every program has only a few keys."""
         most_keys = self._most_keys(sizes)
         most_pieces = 1 if self.invariant else MAX_CLUSTER.value
-        if Variant.BRIEF not in self._variants or most_keys > most_pieces * _SHORT_KEYS:
+        if Variant.CLUSTER not in self._variants or most_keys > most_pieces * _SHORT_KEYS:
             return None
-        kernel, clusters = self._kernel(Variant.BRIEF), sizes.sequences * self.signature.kv_heads
-        wanted = padded(_ceil_div(most_keys, kernel.tile.keys) or 1, least=1)
+        kernel, clusters = self._kernel(Variant.CLUSTER), sizes.sequences * self.signature.kv_heads
+        wanted = padded(_ceil_div(most_keys, kernel.tile.block_n) or 1, least=1)
         pieces = min(most_pieces, wanted, padded(kernel.capacity // clusters // 2 + 1, least=1))
         if most_keys > pieces * _SHORT_KEYS:
             return None
         slots = sizes.sequences * pieces
         schedule = NO_SCHEDULE._replace(short_rows=short_rows, slot_rows=rows, sequence_slots=pieces, slots=slots)
-        launch, floats = self._kernel(Variant.BRIEF, pieces).launch, slots * self._slot_floats(rows) * (pieces > 1)
+        launch, floats = self._kernel(Variant.CLUSTER, pieces).launch, slots * self._slot_floats(rows) * (pieces > 1)
         return Step(launch, clusters * pieces, sizes._replace(schedule=schedule), floats)
 
     def _even_pieces(self, sizes: Sizes, kernel: _Kernel, lanes: int) -> int:
@@ -181,7 +181,7 @@ class AttentionPlanner(Planner):
         uniform = sizes.window_left < UNBOUNDED or self.signature.op in SPARSE_OPS
         if most_keys <= _SHORT_KEYS or (uniform and whole >= 0.75 * kernel.capacity and most_keys <= 2048):
             return 1
-        pieces = min(kernel.capacity // whole, _ceil_div(most_keys, kernel.tile.keys), _MAX_SPLITS)
+        pieces = min(kernel.capacity // whole, _ceil_div(most_keys, kernel.tile.block_n), _MAX_SPLITS)
         alone = sizes.sequences == 1 and pieces >= min(_parts(1, lanes, kernel.capacity)[0], 8)
         fills = self.signature.op in SPARSE_OPS and pieces * whole >= 0.75 * kernel.capacity
         return pieces if alone or fills or most_keys <= pieces * _SHORT_KEYS else 0
@@ -201,11 +201,11 @@ class AttentionPlanner(Planner):
         sequences = schedule.end_sequence - schedule.first_sequence
         deep_blocks = sequences * schedule.slot_rows * signature.kv_heads * _ceil_div(padded(signature.dim_v), 32)
         splits = max(schedule.parts // sequences, schedule.sequence_slots)
-        deep = not self.invariant and splits > 8 and deep_blocks <= 8 * self.target.cores
+        deep = not self.invariant and splits > 8 and deep_blocks <= 8 * self.target.num_sms
         combine = self._kernel(Variant.COMBINE_DEEP if deep else Variant.COMBINE_WIDE)
         column_blocks = padded(signature.dim_v) // combine.tile.columns
-        blocks = _ceil_div(schedule.slot_rows, combine.tile.rows) * signature.kv_heads * column_blocks
-        combiners = min(blocks, max(1, 8 * self.target.cores // sequences))
+        blocks = _ceil_div(schedule.slot_rows, combine.tile.block_m) * signature.kv_heads * column_blocks
+        combiners = min(blocks, max(1, 8 * self.target.num_sms // sequences))
         sizes = sizes._replace(schedule=schedule._replace(combiners=combiners))
         floats = schedule.slots * self._slot_floats(schedule.slot_rows) + 2 * sequences
         return [

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from attn_hal.fallbacks.triton.common.arguments import Sizes
 from attn_hal.fallbacks.triton.cuda_launch import PackedLaunch
-from attn_hal.fallbacks.triton.kernels.arguments import Sizes
 from attn_hal.fallbacks.triton.program import Launch, on_stream, prepared
 from attn_hal.fallbacks.triton.sizes import input_getter, input_positions
 from attn_hal.fallbacks.triton.target import Target

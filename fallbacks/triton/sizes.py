@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from attn_hal.fallbacks.triton.kernels.arguments import UNBOUNDED, Pointers, Schedule, Sizes
+from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Pointers, Schedule, Sizes
 from attn_hal.hal.request import FLASH_MLA_OPS, SPARSE_OPS, Op, Request, last_row_capacity, table_row_capacity
 
 _INPUT_POINTERS = Pointers._fields[: Pointers._fields.index("out")]

@@ -18,7 +18,7 @@ class Target:
     backend: str  # cuda, hip, xpu or interpreter
     arch: Any  # as Triton spells it: 90, "gfx942"
     warp_size: int
-    cores: int
+    num_sms: int
     shared_memory: int
     device: torch.device | None = None  # None when compiling ahead of time
     gluon: bool = False

@@ -4,12 +4,12 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
-from attn_hal.fallbacks.triton import tiles
-from attn_hal.fallbacks.triton.facts import attention_program
-from attn_hal.fallbacks.triton.kernels.arguments import Tile
-from attn_hal.fallbacks.triton.kernels.attention import portable_attention
-from attn_hal.fallbacks.triton.kernels.combine import combine_splits
-from attn_hal.fallbacks.triton.kernels.schedule import reset_tile_counter
+from attn_hal.fallbacks.triton.common.arguments import Tile
+from attn_hal.fallbacks.triton.common.schedule import reset_tile_counter
+from attn_hal.fallbacks.triton.config import attention_program
+from attn_hal.fallbacks.triton.portable import tiles
+from attn_hal.fallbacks.triton.portable.attention import portable_attention
+from attn_hal.fallbacks.triton.portable.combine import combine_splits
 from attn_hal.fallbacks.triton.program import Program, compile_program
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.errors import UnsupportedError
@@ -18,7 +18,7 @@ from attn_hal.hal.signature import Signature
 
 
 class Variant(Enum):
-    BRIEF = auto()
+    CLUSTER = auto()
     FEW_ROWS = auto()
     MANY_ROWS = auto()
     PREFILL = auto()
@@ -30,16 +30,16 @@ class Variant(Enum):
 def _hopper_choice(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile] | None:
     if not target.gluon:
         return None
-    from attn_hal.fallbacks.triton import hopper
+    from attn_hal.fallbacks.triton import sm90
 
-    choices = {Variant.BRIEF: hopper.brief, Variant.FEW_ROWS: hopper.few_rows, Variant.MANY_ROWS: hopper.many_rows}
-    return choices.get(variant, hopper.prefill)(signature)
+    choices = {Variant.CLUSTER: sm90.cluster_decode, Variant.FEW_ROWS: sm90.few_rows, Variant.MANY_ROWS: sm90.many_rows}
+    return choices.get(variant, sm90.prefill)(signature)
 
 
 def variants_of(signature: Signature, target: Target) -> list[Variant]:
     if signature.op is Op.SPARSE_PREFILL:
         return [Variant.PREFILL, Variant.RESET]
-    return [each for each in Variant if each is not Variant.BRIEF or _hopper_choice(each, signature, target)]
+    return [each for each in Variant if each is not Variant.CLUSTER or _hopper_choice(each, signature, target)]
 
 
 def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile]:

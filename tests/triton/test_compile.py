@@ -17,9 +17,9 @@ from attn_hal.fallbacks.triton.append import append_program
 from attn_hal.fallbacks.triton.cuda_launch import parameter_format
 from attn_hal.fallbacks.triton.health import triton_release
 from attn_hal.fallbacks.triton.merge import merge_program
+from attn_hal.fallbacks.triton.portable.tiles import least_shared_memory
 from attn_hal.fallbacks.triton.program import compile_program
 from attn_hal.fallbacks.triton.target import GLUON_RELEASES, Target
-from attn_hal.fallbacks.triton.tiles import least_shared_memory
 from attn_hal.fallbacks.triton.variants import Variant, program_for
 
 TARGETS = {
@@ -80,7 +80,7 @@ def test_hopper_kernels_overlap_their_products():
     target = TARGETS["sm_90"]
     if not target.gluon:
         pytest.skip("the Hopper kernels are not used with this Triton")
-    hopper_only = [(GQA, Variant.BRIEF), (replace(GQA, page_size=1), Variant.PREFILL)]
+    hopper_only = [(GQA, Variant.CLUSTER), (replace(GQA, page_size=1), Variant.PREFILL)]
     for spec, variant in [*map(KERNELS.get, ("decode", "prefill-192", "extend-64", "mla", "mla-e4m3")), *hopper_only]:
         program = program_for(variant, _request(spec)[1], target)
         assert program.function.is_gluon()

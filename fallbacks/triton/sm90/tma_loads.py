@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.experimental.gluon.language.nvidia.sm90 import async_copy, tma
 
-from attn_hal.fallbacks.triton.hopper.pipeline import (
+from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.common.sequence import load_pages, locate_keys
+from attn_hal.fallbacks.triton.sm90.pipeline import (
     block_count,
     columns_of,
     copy_layout,
@@ -19,8 +21,6 @@ from attn_hal.fallbacks.triton.hopper.pipeline import (
     rows_of,
     wait_free,
 )
-from attn_hal.fallbacks.triton.kernels.arguments import Value
-from attn_hal.fallbacks.triton.kernels.sequence import load_pages, locate_keys
 
 _STRIP = gl.constexpr(64)  # columns that shared memory swizzles together
 _EDGE_KEYS = gl.constexpr(16)
@@ -34,22 +34,22 @@ class Source(NamedTuple):
     strides: Value  # (outer, token, head)
     descriptors: Value
     buffers: Value
-    ring: Value
+    pipe: Value
 
 
 @gluon.jit
 def describe(
-    C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, buffers: Value, ring: Value
+    C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, buffers: Value, pipe: Value
 ) -> Value:
     descriptors: Value = ()
     for span in gl.static_range(len(buffers)):
         descriptors += (_descriptor(C, cache, strides, COLUMNS, min(buffers[span].shape[2], _STRIP)),)
-    return Source(cache, strides, descriptors, buffers, ring)
+    return Source(cache, strides, descriptors, buffers, pipe)
 
 
 @gluon.jit
 def _descriptor(C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, WIDTH: gl.constexpr) -> Value:
-    BOX: gl.constexpr = [1, 1, C.tile.bulk_keys, WIDTH]
+    BOX: gl.constexpr = [1, 1, C.tile.tma_keys, WIDTH]
     shape = [_ENDLESS, C.kv_heads, _ENDLESS, COLUMNS]
     layout: gl.constexpr = operand_layout(BOX, cache.dtype.element_ty)
     return tma.make_tensor_descriptor(cache, shape, [strides[0], strides[2], strides[1], 1], BOX, layout)
@@ -64,7 +64,7 @@ def _page_of(P: Value, S: Value, C: gl.constexpr, work: Value, key: Value) -> Va
 def _look_up_runs(P: Value, S: Value, C: gl.constexpr, work: Value, start: Value) -> Value:
     """The page of each run of `bulk_keys` keys in a block."""
     entries: Value = ()
-    for first in gl.static_range(0, C.tile.keys, C.tile.bulk_keys):
+    for first in gl.static_range(0, C.tile.block_n, C.tile.tma_keys):
         key = start + first
         entries += (key if C.page_size == 0 else load_pages(P, S, C, work.seq, key, key < work.seq.k_len),)
     return entries
@@ -72,14 +72,14 @@ def _look_up_runs(P: Value, S: Value, C: gl.constexpr, work: Value, start: Value
 
 @gluon.jit
 def _copy_runs(S: Value, C: gl.constexpr, work: Value, start: Value, entries: Value, span: Value, ready: Value) -> None:
-    RUNS: gl.constexpr = C.tile.keys // C.tile.bulk_keys
+    RUNS: gl.constexpr = C.tile.block_n // C.tile.tma_keys
     descriptor, first_column, buffer = span
     WIDTH: gl.constexpr = descriptor.block_shape[3]
     STRIPS: gl.constexpr = buffer.shape[1] // WIDTH
-    boxes = buffer._reinterpret(buffer.dtype, [STRIPS * RUNS, 1, 1, C.tile.bulk_keys, WIDTH], descriptor.layout)
+    boxes = buffer._reinterpret(buffer.dtype, [STRIPS * RUNS, 1, 1, C.tile.tma_keys, WIDTH], descriptor.layout)
     for run in gl.static_range(RUNS):
-        outer, token = locate_keys(S, C, work.seq, start + run * C.tile.bulk_keys, entries[run])
-        outer = 0 if C.packed_k and C.page_size == 0 else outer.to(gl.int32)
+        outer, token = locate_keys(S, C, work.seq, start + run * C.tile.tma_keys, entries[run])
+        outer = 0 if C.varlen_k and C.page_size == 0 else outer.to(gl.int32)
         for strip in gl.static_range(STRIPS):
             corner = [outer, work.kv_head, token.to(gl.int32), first_column + strip * WIDTH]
             tma.async_copy_global_to_shared(descriptor, corner, ready, boxes.index(strip * RUNS + run))
@@ -90,7 +90,7 @@ def _copy_edge(
     P: Value, S: Value, C: gl.constexpr, work: Value, start: Value, source: Value, span: Value, END: gl.constexpr
 ) -> None:
     """A few keys at a time, so that one warp needs few registers."""
-    PIECES: gl.constexpr = C.tile.keys // _EDGE_KEYS
+    PIECES: gl.constexpr = C.tile.block_n // _EDGE_KEYS
     descriptor, first_column, buffer = span
     BOX: gl.constexpr = [_EDGE_KEYS, descriptor.block_shape[3]]
     STRIPS: gl.constexpr = buffer.shape[1] // BOX[1]
@@ -121,17 +121,17 @@ def load_blocks(
     SPANS: gl.constexpr = len(source.buffers)
     WIDTH: gl.constexpr = source.buffers[0].shape[2] + source.buffers[SPANS - 1].shape[2] * (SPANS - 1)
     for block in range(block_count(C, work)):
-        start = work.origin + block * C.tile.keys
+        start = work.origin + block * C.tile.block_n
         entries = _look_up_runs(P, S, C, work, start)
-        stage = wait_free(source.ring, turn)
+        stage = wait_free(source.pipe, turn)
         # Some query sees each key from the tile's first to the sequence's last.
-        if (start >= work.low) & (start + C.tile.keys <= work.seq.k_len):
-            ready = expect_bytes(source.ring, turn, 2 * C.tile.keys * WIDTH)
+        if (start >= work.low) & (start + C.tile.block_n <= work.seq.k_len):
+            ready = expect_bytes(source.pipe, turn, 2 * C.tile.block_n * WIDTH)
             for span in gl.static_range(SPANS):
                 _copy_runs(S, C, work, start, entries, _span(source, span, stage), ready)
         else:
             for edge_span in gl.static_range(SPANS):
                 _copy_edge(P, S, C, work, start, source, _span(source, edge_span, stage), COLUMNS)
-            mark_ready_when_copied(source.ring, turn)
+            mark_ready_when_copied(source.pipe, turn)
         turn += 1
     return turn

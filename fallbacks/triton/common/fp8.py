@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn_hal.fallbacks.triton.kernels.arguments import Value
+from attn_hal.fallbacks.triton.common.arguments import Value
 
 
 @triton.jit

@@ -9,10 +9,18 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.sm90 import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from attn_hal.fallbacks.triton.hopper.columns_fp8 import fp8_scores, fp8_sums, interleave_sums, widening_order
-from attn_hal.fallbacks.triton.hopper.pipeline import (
+from attn_hal.fallbacks.triton.common.arguments import INF, Value
+from attn_hal.fallbacks.triton.common.fp8 import half_range_scale, to_float
+from attn_hal.fallbacks.triton.common.results import (
+    finish_work,
+    finite_max,
+    store_out,
+    store_partial,
+)
+from attn_hal.fallbacks.triton.common.sequence import cap_scores, load_scales, query_offsets, visible_keys
+from attn_hal.fallbacks.triton.sm90.pipeline import (
     GROUP_THREADS,
     block_count,
     columns_of,
@@ -22,42 +30,34 @@ from attn_hal.fallbacks.triton.hopper.pipeline import (
     group_barrier,
     locate_block,
     look_up_block,
-    make_ring,
+    make_pipeline,
     mark_free,
+    mma_layout,
     operand_buffers,
-    product_layout,
     ready_when_copied,
     row_pieces,
     rows_of,
     wait_free,
     wait_ready,
 )
-from attn_hal.fallbacks.triton.kernels.arguments import INF, Value
-from attn_hal.fallbacks.triton.kernels.fp8 import half_range_scale, to_float
-from attn_hal.fallbacks.triton.kernels.results import (
-    finish_work,
-    finite_peak,
-    store_out,
-    store_partial,
-)
-from attn_hal.fallbacks.triton.kernels.sequence import cap_scores, load_scales, query_offsets, visible_keys
+from attn_hal.fallbacks.triton.sm90.transposed_fp8 import fp8_scores, fp8_sums, interleave_sums, widening_order
 
 
 class Buffers(NamedTuple):
     queries: Value  # the two spans of q, then qv
     keys: Value  # the two spans of k, then v
-    weights: Value
-    ring: Value
+    p: Value
+    pipe: Value
 
 
 @gluon.constexpr_function
-def _multiplies_fp8(facts: Any) -> Any:
-    return facts.q_fp8.value != "" and facts.q_fp8.value == facts.kv_fp8.value
+def _multiplies_fp8(config: Any) -> Any:
+    return config.q_fp8.value != "" and config.q_fp8.value == config.kv_fp8.value
 
 
 @gluon.constexpr_function
-def _span_widths(facts: Any) -> Any:
-    return facts.dim_head.value, facts.dim_tail.value, facts.dim_v_padded.value if facts.has_qv.value else 0
+def _span_widths(config: Any) -> Any:
+    return config.dim_head.value, config.dim_tail.value, config.dim_v_padded.value if config.has_qv.value else 0
 
 
 @gluon.jit
@@ -69,10 +69,10 @@ def make_buffers(P: Value, C: gl.constexpr) -> Value:
     queries: Value = ()
     keys: Value = ()
     for span in gl.static_range(3):
-        queries += (operand_buffers(QUERY, 1, C.tile.rows, WIDTHS[span]),)
-        keys += (operand_buffers(STORED, C.tile.stages, C.tile.keys, C.dim_v_padded if span == 2 else WIDTHS[span]),)
-    weights = operand_buffers(WIDE, 1, C.tile.rows, C.tile.keys)
-    return Buffers(queries, keys, weights, make_ring(C.tile.stages, GROUP_THREADS, 1))
+        queries += (operand_buffers(QUERY, 1, C.tile.block_m, WIDTHS[span]),)
+        keys += (operand_buffers(STORED, C.tile.stages, C.tile.block_n, C.dim_v_padded if span == 2 else WIDTHS[span]),)
+    p = operand_buffers(WIDE, 1, C.tile.block_m, C.tile.block_n)
+    return Buffers(queries, keys, p, make_pipeline(C.tile.stages, GROUP_THREADS, 1))
 
 
 @gluon.jit
@@ -80,17 +80,17 @@ def load_block(
     P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
 ) -> None:
     k, v, wanted = locate_block(P, S, C, work, block, entries)
-    stage = wait_free(buffers.ring, turn)
+    stage = wait_free(buffers.pipe, turn)
     copy_spans(C, buffers.keys[0], buffers.keys[1], stage, k, wanted)
     copy_rows(buffers.keys[2].index(stage), v, wanted, 0, C.dim_v)
-    ready_when_copied(buffers.ring, turn)
+    ready_when_copied(buffers.pipe, turn)
 
 
 @gluon.jit
 def _stage_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, COLUMN: gl.constexpr) -> Value:
     """Put the queries in shared memory, and return the factor by which each one's scores must be corrected."""
     WIDTHS: gl.constexpr = _span_widths(C)
-    rows = work.first_row + rows_of(C.tile.rows, copy_layout(P.q.dtype.element_ty))
+    rows = work.first_row + rows_of(C.tile.block_m, copy_layout(P.q.dtype.element_ty))
     wanted = rows < work.seq.q_len * C.group
     q = P.q + C.score_offset + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
     qv = P.qv + query_offsets(C, work.seq, work.kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
@@ -135,8 +135,8 @@ def _span_scores(C: gl.constexpr, buffers: Value, stage: Value, SPAN: gl.constex
 
 @gluon.jit
 def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_scale: Value) -> Value:
-    layout: gl.constexpr = product_layout(C.tile.rows, 32 if _multiplies_fp8(C) else 16)
-    zeros = gl.zeros([C.tile.keys, C.tile.rows], gl.float32, layout)
+    layout: gl.constexpr = mma_layout(C.tile.block_m, 32 if _multiplies_fp8(C) else 16)
+    zeros = gl.zeros([C.tile.block_n, C.tile.block_m], gl.float32, layout)
     pending = _span_scores(C, buffers, stage, 0, zeros)
     if C.dim_tail > 0:
         pending = _span_scores(C, buffers, stage, 1, pending)
@@ -145,14 +145,14 @@ def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_sca
     scores = warpgroup_mma_wait(0, deps=[pending]) * k_scale
     if C.has_qv and not C.one_scale:
         scores += warpgroup_mma_wait(0, deps=[_span_scores(C, buffers, stage, 2, zeros)]) * v_scale
-    return gl.convert_layout(scores, product_layout(C.tile.rows), assert_trivial=True)
+    return gl.convert_layout(scores, mma_layout(C.tile.block_m), assert_trivial=True)
 
 
 @gluon.jit
 def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, turn: Value, LOADS: gl.constexpr) -> Value:
     """Do one piece of work and return the next turn. With LOADS, it loads each block after the first itself."""
-    ROWS: gl.constexpr = C.tile.rows
-    LAYOUT: gl.constexpr = product_layout(ROWS)
+    ROWS: gl.constexpr = C.tile.block_m
+    LAYOUT: gl.constexpr = mma_layout(ROWS)
     # An FP8 cache's even and odd columns are summed apart.
     HEIGHT: gl.constexpr = C.dim_v_padded // (1 if C.kv_fp8 == "" else 2)
     correction = _stage_queries(P, S, C, buffers, work, gl.SliceLayout(0, LAYOUT))
@@ -160,39 +160,39 @@ def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, tur
     rows = work.first_row + columns_of(ROWS, LAYOUT)
     low, high = visible_keys(S, C, work.seq, rows // C.group)
     high = gl.minimum(high, work.high)
-    peak = gl.full([ROWS], -INF, gl.float32, gl.SliceLayout(0, LAYOUT))
-    totals, sums = gl.zeros([C.tile.keys, ROWS], gl.float32, LAYOUT), gl.zeros([HEIGHT, ROWS], gl.float32, LAYOUT)
+    row_max = gl.full([ROWS], -INF, gl.float32, gl.SliceLayout(0, LAYOUT))
+    row_sums, sums = gl.zeros([C.tile.block_n, ROWS], gl.float32, LAYOUT), gl.zeros([HEIGHT, ROWS], gl.float32, LAYOUT)
     odd_sums = sums
-    weights_buffer = buffers.weights.index(0).permute((1, 0))
+    p_buffer = buffers.p.index(0).permute((1, 0))
     # Hoisting would hold every product's descriptor in a register.
     for block in tl.range(block_count(C, work), disable_licm=True):
-        stage = wait_ready(buffers.ring, turn)
+        stage = wait_ready(buffers.pipe, turn)
         scores = _scores(C, buffers, stage, k_scale, v_scale) * correction
         if C.has_softcap:
             scores = cap_scores(S, scores)
-        keys = (work.origin + block * C.tile.keys + rows_of(C.tile.keys, LAYOUT))[:, None]
+        keys = (work.origin + block * C.tile.block_n + rows_of(C.tile.block_n, LAYOUT))[:, None]
         seen = keys < high[None, :]
         if C.has_left_edge:
             seen &= keys >= low[None, :]
         scores = gl.where(seen, scores, -INF)
-        new_peak = gl.maximum(peak, gl.max(scores, 0))
-        base = finite_peak(new_peak)
-        weights, decay = gl.exp2(scores - base[None, :]), gl.exp2(peak - base)[None, :]
-        weights_buffer.store(weights.to(weights_buffer.dtype))
+        new_max = gl.maximum(row_max, gl.max(scores, 0))
+        base = finite_max(new_max)
+        p, alpha = gl.exp2(scores - base[None, :]), gl.exp2(row_max - base)[None, :]
+        p_buffer.store(p.to(p_buffer.dtype))
         fence_async_shared()
-        peak, totals = new_peak, totals * decay + weights
+        row_max, row_sums = new_max, row_sums * alpha + p
         group_barrier()
         values = buffers.keys[2].index(stage)
         if C.kv_fp8 == "":
-            sums = warpgroup_mma(values.permute((1, 0)), weights_buffer, sums * decay, is_async=True)
+            sums = warpgroup_mma(values.permute((1, 0)), p_buffer, sums * alpha, is_async=True)
             sums = warpgroup_mma_wait(0, deps=[sums])
         else:
-            sums, odd_sums = fp8_sums(C, values, buffers.weights.index(0), sums * decay, odd_sums * decay)
-        mark_free(buffers.ring, turn)
+            sums, odd_sums = fp8_sums(C, values, buffers.p.index(0), sums * alpha, odd_sums * alpha)
+        mark_free(buffers.pipe, turn)
         if LOADS and block + 1 < block_count(C, work):
             load_block(P, S, C, buffers, work, block + 1, look_up_block(P, S, C, work, block + 1), turn + 1)
         turn += 1
-    factor = finish_work(P, S, C, work, rows, peak, gl.sum(totals, 0))
+    factor = finish_work(P, S, C, work, rows, row_max, gl.sum(row_sums, 0))
     if C.kv_fp8 != "":
         sums = interleave_sums(sums, odd_sums)
     layout: gl.constexpr = sums.type.layout

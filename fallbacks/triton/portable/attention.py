@@ -5,18 +5,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn_hal.fallbacks.triton.kernels.arguments import INF, PACKED_ROPE_OFFSET, PACKED_SCALE_GROUP, PLAN_WIDTH, Value
-from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
-from attn_hal.fallbacks.triton.kernels.fp8 import fp8_to_half, half_range_scale, to_float
-from attn_hal.fallbacks.triton.kernels.results import (
+from attn_hal.fallbacks.triton.common.arguments import INF, PACKED_ROPE_OFFSET, PACKED_SCALE_GROUP, PLAN_WIDTH, Value
+from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.common.fp8 import fp8_to_half, half_range_scale, to_float
+from attn_hal.fallbacks.triton.common.results import (
     clear_tokens_outside_sequences,
     finish_work,
-    finite_peak,
+    finite_max,
     store_out,
     store_partial,
 )
-from attn_hal.fallbacks.triton.kernels.schedule import first_cursor, has_work, take_work
-from attn_hal.fallbacks.triton.kernels.sequence import (
+from attn_hal.fallbacks.triton.common.schedule import first_cursor, has_work, take_work
+from attn_hal.fallbacks.triton.common.sequence import (
     cap_scores,
     clamp,
     is_slot,
@@ -92,7 +92,7 @@ def _load_queries(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Valu
         # FP8 widens to float16 far faster than to bfloat16, so q goes to meet it.
         factor = 1.0
         if P.q.dtype.element_ty == tl.bfloat16:
-            largest = _largest(head, _largest(tail, _largest(qv, tl.zeros([C.tile.rows], tl.float32))))
+            largest = _largest(head, _largest(tail, _largest(qv, tl.zeros([C.tile.block_m], tl.float32))))
             factor, inverse = half_range_scale(largest[:, None])
             k_scale, v_scale = k_scale * inverse, v_scale * inverse
         head, tail, qv = _as_half(C, head, factor), _as_half(C, tail, factor), _as_half(C, qv, factor)
@@ -114,8 +114,8 @@ def _load_packed_tokens(C: tl.constexpr, tokens: Value, wanted: Value, DTYPE: tl
     scales = _load_columns((tokens + C.dim_v).to(tl.pointer_type(tl.float32)), wanted, 0, GROUPS, GROUPS)
     rope = _load_columns((tokens + PACKED_ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)), wanted, 0, C.dim, C.dim)
     latent = to_float(_load_columns(tokens, wanted, 0, C.dim_v, C.dim_v), "e4m3fn", C)
-    latent = tl.reshape(latent, [C.tile.keys, GROUPS, PACKED_SCALE_GROUP]) * scales[:, :, None]
-    return rope.to(tl.float32).to(DTYPE), tl.reshape(latent, [C.tile.keys, C.dim_v]).to(DTYPE)
+    latent = tl.reshape(latent, [C.tile.block_n, GROUPS, PACKED_SCALE_GROUP]) * scales[:, :, None]
+    return rope.to(tl.float32).to(DTYPE), tl.reshape(latent, [C.tile.block_n, C.dim_v]).to(DTYPE)
 
 
 @triton.jit
@@ -125,7 +125,7 @@ def _look_up(P: Value, S: Value, C: tl.constexpr, seq: Value, start: Value, high
     elif C.tile_in_one_page:
         entries = load_pages(P, S, C, seq, start, start < high)
     else:
-        keys = start + tl.arange(0, C.tile.keys)
+        keys = start + tl.arange(0, C.tile.block_n)
         entries = load_pages(P, S, C, seq, keys, keys < high)
     return entries
 
@@ -143,16 +143,16 @@ def _attend_blocks(
     MASKED: tl.constexpr,
 ) -> Value:
     """Fold in the key blocks from `begin` to `end`. Keys outside [low, high) are never read: they may hold NaN."""
-    weighted, peak, total = softmax
+    acc, row_max, row_sum = softmax
     seq, low, high, kv_head = work.seq, work.low, work.high, work.kv_head.to(tl.int64)
     k_base, v_base = P.k + kv_head * S.k_head, P.v + kv_head * S.v_head
     upcoming = _look_up(P, S, C, seq, begin, high)
-    for start in range(begin, end, C.tile.keys):
+    for start in range(begin, end, C.tile.block_n):
         if C.tile.prefetch_pages:
-            entries, upcoming = upcoming, _look_up(P, S, C, seq, start + C.tile.keys, high)
+            entries, upcoming = upcoming, _look_up(P, S, C, seq, start + C.tile.block_n, high)
         else:
             entries = _look_up(P, S, C, seq, start, high)
-        keys = start + tl.arange(0, C.tile.keys)
+        keys = start + tl.arange(0, C.tile.block_n)
         if C.sparse:
             wanted = is_slot(S, C, entries)
         elif not MASKED:
@@ -171,7 +171,7 @@ def _attend_blocks(
             v_rows = k_rows if C.mla_conventions else v_base + outer * S.v_outer + token * S.v_token
             v = _widen(C, _load_columns(v_rows, wanted, 0, C.dim_v_padded, C.dim_v))
 
-        scores = tl.zeros([C.tile.rows, C.tile.keys], tl.float32)
+        scores = tl.zeros([C.tile.block_m, C.tile.block_n], tl.float32)
         if C.dim_head > 0:
             scores = tl.dot(queries.head, tl.trans(k_head), scores)
         if C.dim_tail > 0:
@@ -192,24 +192,24 @@ def _attend_blocks(
                 visible &= keys[None, :] >= queries.low[:, None]
             scores = tl.where(visible, scores, -INF)
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        base = finite_peak(new_peak)
-        weights, decay = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None])
-        peak, total = new_peak, total * decay + tl.sum(weights, 1)
-    return weighted, peak, total
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        base = finite_max(new_max)
+        p, alpha = tl.exp2(scores - base[:, None]), tl.exp2(row_max - base)
+        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def _empty_softmax(C: tl.constexpr) -> Value:
-    zeros = tl.zeros([C.tile.rows], tl.float32)
-    return tl.zeros([C.tile.rows, C.dim_v_padded], tl.float32), zeros - INF, zeros
+    zeros = tl.zeros([C.tile.block_m], tl.float32)
+    return tl.zeros([C.tile.block_m, C.dim_v_padded], tl.float32), zeros - INF, zeros
 
 
 @triton.jit
 def _attend(P: Value, S: Value, C: tl.constexpr, work: Value) -> None:
-    KEYS: tl.constexpr = C.tile.keys
-    rows, columns = work.first_row + tl.arange(0, C.tile.rows), tl.arange(0, C.dim_v_padded)
+    KEYS: tl.constexpr = C.tile.block_n
+    rows, columns = work.first_row + tl.arange(0, C.tile.block_m), tl.arange(0, C.dim_v_padded)
     queries = _load_queries(P, S, C, work.seq, work.kv_head, rows)
     start, softmax = work.origin, _empty_softmax(C)
     # With many rows, arithmetic sets the pace, so only the blocks at the edges are masked.
@@ -221,12 +221,12 @@ def _attend(P: Value, S: Value, C: tl.constexpr, work: Value) -> None:
         edge = start + tl.maximum(work.shared_high - start, 0) // KEYS * KEYS
         softmax = _attend_blocks(P, S, C, work, queries, softmax, start, edge, False)
         start = edge
-    weighted, peak, total = _attend_blocks(P, S, C, work, queries, softmax, start, work.high, True)
-    factor = finish_work(P, S, C, work, rows, peak, total)
+    acc, row_max, row_sum = _attend_blocks(P, S, C, work, queries, softmax, start, work.high, True)
+    factor = finish_work(P, S, C, work, rows, row_max, row_sum)
     if work.slot < 0:
-        store_out(P, S, C, work, rows[:, None], columns[None, :], weighted * factor[:, None])
+        store_out(P, S, C, work, rows[:, None], columns[None, :], acc * factor[:, None])
     elif C.tile.splits:
-        store_partial(P, S, C, work, rows[:, None], columns[None, :], weighted)
+        store_partial(P, S, C, work, rows[:, None], columns[None, :], acc)
 
 
 @triton.jit

@@ -9,8 +9,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attn_hal.fallbacks.triton.hopper.bulk import describe, load_blocks
-from attn_hal.fallbacks.triton.hopper.pipeline import (
+from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.common.schedule import locate_tile, tile_counter, tile_work
+from attn_hal.fallbacks.triton.common.sequence import load_sequence, query_offsets
+from attn_hal.fallbacks.triton.sm90.pipeline import (
     GROUP_THREADS,
     PLAIN,
     block_count,
@@ -20,7 +22,7 @@ from attn_hal.fallbacks.triton.hopper.pipeline import (
     finish_copies,
     locate_block,
     look_up_block,
-    make_ring,
+    make_pipeline,
     mark_free,
     mark_ready,
     operand_buffers,
@@ -29,10 +31,8 @@ from attn_hal.fallbacks.triton.hopper.pipeline import (
     wait_free,
     wait_ready,
 )
-from attn_hal.fallbacks.triton.hopper.rows import GROUP_ROWS
-from attn_hal.fallbacks.triton.kernels.arguments import Value
-from attn_hal.fallbacks.triton.kernels.schedule import locate_tile, tile_counter, tile_work
-from attn_hal.fallbacks.triton.kernels.sequence import load_sequence, query_offsets
+from attn_hal.fallbacks.triton.sm90.rows import GROUP_ROWS
+from attn_hal.fallbacks.triton.sm90.tma_loads import describe, load_blocks
 
 QUERY_WARPS = gl.constexpr(2)
 
@@ -46,48 +46,48 @@ class Buffers(NamedTuple):
     k_head: Value
     k_tail: Value
     v: Value
-    note_ring: Value
-    q_ring: Value
-    k_ring: Value
-    v_ring: Value
+    note_pipe: Value
+    q_pipe: Value
+    k_pipe: Value
+    v_pipe: Value
 
 
 @gluon.jit
 def make_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Value:
     STAGES: gl.constexpr = C.tile.stages
-    CONSUMERS: gl.constexpr = C.tile.rows // GROUP_ROWS
-    BULK: gl.constexpr = C.tile.bulk_keys > 0
+    CONSUMERS: gl.constexpr = C.tile.block_m // GROUP_ROWS
+    TMA: gl.constexpr = C.tile.tma_keys > 0
     return Buffers(
         gl.allocate_shared_memory(gl.int32, [6, 1], PLAIN),
         operand_buffers(DTYPE, CONSUMERS, GROUP_ROWS, C.dim_head),
         operand_buffers(DTYPE, CONSUMERS, GROUP_ROWS, C.dim_tail),
-        operand_buffers(DTYPE, STAGES, C.tile.keys, C.dim_head),
-        operand_buffers(DTYPE, STAGES, C.tile.keys, C.dim_tail),
-        operand_buffers(DTYPE, STAGES, C.tile.keys, C.dim_v_padded),
-        make_ring(2, 1, CONSUMERS + 2 * BULK),
-        make_ring(CONSUMERS, 32 * QUERY_WARPS if BULK else GROUP_THREADS, 1),
-        make_ring(STAGES, 1 if BULK else GROUP_THREADS, CONSUMERS),
-        make_ring(STAGES, 1 if BULK else GROUP_THREADS, CONSUMERS),
+        operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_head),
+        operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_tail),
+        operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_v_padded),
+        make_pipeline(2, 1, CONSUMERS + 2 * TMA),
+        make_pipeline(CONSUMERS, 32 * QUERY_WARPS if TMA else GROUP_THREADS, 1),
+        make_pipeline(STAGES, 1 if TMA else GROUP_THREADS, CONSUMERS),
+        make_pipeline(STAGES, 1 if TMA else GROUP_THREADS, CONSUMERS),
     )
 
 
 @gluon.jit
 def _send_note(buffers: Value, count: Value, note: Value) -> None:
-    first = wait_free(buffers.note_ring, count) * 3
+    first = wait_free(buffers.note_pipe, count) * 3
     cell = gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     for field in gl.static_range(3):
         buffers.notes.index(first + field).store(cell + note[field])
-    mark_ready(buffers.note_ring, count)
+    mark_ready(buffers.note_pipe, count)
 
 
 @gluon.jit
 def receive_note(buffers: Value, count: Value) -> Value:
     """The sequence, KV head and first row of this program's tile number `count`. After the last, the row is -1."""
-    first = wait_ready(buffers.note_ring, count) * 3
+    first = wait_ready(buffers.note_pipe, count) * 3
     note: Value = ()
     for field in gl.static_range(3):
         note += (buffers.notes.index(first + field).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])).item(),)
-    mark_free(buffers.note_ring, count)
+    mark_free(buffers.note_pipe, count)
     return note
 
 
@@ -95,15 +95,15 @@ def receive_note(buffers: Value, count: Value) -> Value:
 def _load_queries(
     P: Value, S: Value, C: gl.constexpr, buffers: Value, seq: Value, kv_head: Value, first_row: Value, count: Value
 ) -> None:
-    CONSUMERS: gl.constexpr = C.tile.rows // GROUP_ROWS
+    CONSUMERS: gl.constexpr = C.tile.block_m // GROUP_ROWS
     for consumer in range(CONSUMERS):
         rows = (
             first_row + consumer * GROUP_ROWS + rows_of(GROUP_ROWS, copy_layout(P.q.dtype.element_ty, gl.num_warps()))
         )
         queries = P.q + query_offsets(C, seq, kv_head, rows, (S.q_batch, S.q_token, S.q_head))
-        stage = wait_free(buffers.q_ring, CONSUMERS * count + consumer)
+        stage = wait_free(buffers.q_pipe, CONSUMERS * count + consumer)
         copy_spans(C, buffers.q_head, buffers.q_tail, stage, queries, rows < seq.q_len * C.group)
-        ready_when_copied(buffers.q_ring, CONSUMERS * count + consumer)
+        ready_when_copied(buffers.q_pipe, CONSUMERS * count + consumer)
 
 
 @gluon.jit
@@ -111,8 +111,8 @@ def _load_k(
     P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, block: Value, entries: Value, turn: Value
 ) -> None:
     rows, _, wanted = locate_block(P, S, C, work, block, entries)
-    copy_spans(C, buffers.k_head, buffers.k_tail, wait_free(buffers.k_ring, turn), rows, wanted)
-    ready_when_copied(buffers.k_ring, turn)
+    copy_spans(C, buffers.k_head, buffers.k_tail, wait_free(buffers.k_pipe, turn), rows, wanted)
+    ready_when_copied(buffers.k_pipe, turn)
 
 
 @gluon.jit
@@ -129,8 +129,8 @@ def _load_by_thread(
             _load_k(P, S, C, buffers, work, block + 1, upcoming, turn + 1)
         _, rows, wanted = locate_block(P, S, C, work, block, entries)
         entries, upcoming = upcoming, look_up_block(P, S, C, work, block + 2)
-        copy_rows(buffers.v.index(wait_free(buffers.v_ring, turn)), rows, wanted, 0, C.dim_v)
-        ready_when_copied(buffers.v_ring, turn)
+        copy_rows(buffers.v.index(wait_free(buffers.v_pipe, turn)), rows, wanted, 0, C.dim_v)
+        ready_when_copied(buffers.v_pipe, turn)
         turn += 1
     return turn
 
@@ -138,9 +138,9 @@ def _load_by_thread(
 @gluon.jit
 def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
     """Loads K, and without the bulk copy engine Q and V too."""
-    if C.tile.bulk_keys > 0:
+    if C.tile.tma_keys > 0:
         spans = (buffers.k_head, buffers.k_tail) if C.dim_tail > 0 else (buffers.k_head,)
-        source = describe(C, P.k, (S.k_outer, S.k_token, S.k_head), C.dim, spans, buffers.k_ring)
+        source = describe(C, P.k, (S.k_outer, S.k_token, S.k_head), C.dim, spans, buffers.k_pipe)
     tile = gl.program_id(0)
     count, turn = tile * 0, tile * 0
     while tl.condition(tile < S.schedule.tiles, disable_licm=True):
@@ -148,7 +148,7 @@ def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
         if first_row >= 0:
             _send_note(buffers, count, (index, kv_head, first_row))
             work = tile_work(P, S, C, index, kv_head, first_row)
-            if C.tile.bulk_keys > 0:
+            if C.tile.tma_keys > 0:
                 turn = load_blocks(P, S, C, source, C.dim, work, turn)
             else:
                 turn = _load_by_thread(P, S, C, buffers, work, count, turn)
@@ -160,7 +160,7 @@ def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
 
 @gluon.jit
 def load_values(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
-    source = describe(C, P.v, (S.v_outer, S.v_token, S.v_head), C.dim_v, (buffers.v,), buffers.v_ring)
+    source = describe(C, P.v, (S.v_outer, S.v_token, S.v_head), C.dim_v, (buffers.v,), buffers.v_pipe)
     count, turn = gl.to_tensor(0), gl.to_tensor(0)
     index, kv_head, first_row = receive_note(buffers, count)
     while first_row >= 0:

@@ -7,12 +7,12 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attn_hal.fallbacks.triton.hopper.columns import attend, load_block, make_buffers
-from attn_hal.fallbacks.triton.hopper.pipeline import block_count, finish_copies, look_up_block, plan_lanes
-from attn_hal.fallbacks.triton.kernels.arguments import Value
-from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
-from attn_hal.fallbacks.triton.kernels.results import clear_tokens_outside_sequences
-from attn_hal.fallbacks.triton.kernels.schedule import first_cursor, has_work, take_work
+from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.common.results import clear_tokens_outside_sequences
+from attn_hal.fallbacks.triton.common.schedule import first_cursor, has_work, take_work
+from attn_hal.fallbacks.triton.sm90.pipeline import block_count, finish_copies, look_up_block, plan_lanes
+from attn_hal.fallbacks.triton.sm90.transposed import attend, load_block, make_buffers
 
 
 @gluon.jit
@@ -40,7 +40,7 @@ def _consume(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value)
 
 
 @gluon.jit
-def narrow_attention(P: Value, S: Value, C: gl.constexpr) -> None:
+def decode_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     buffers = make_buffers(P, C)
     wait_for_previous_kernel(C)
     cursor = first_cursor(P, S, C, plan_lanes())

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from attn_hal.fallbacks.triton.facts import padded, score_spans
-from attn_hal.fallbacks.triton.hopper.brief import brief_attention
-from attn_hal.fallbacks.triton.hopper.latent import latent_attention
-from attn_hal.fallbacks.triton.hopper.narrow import narrow_attention
-from attn_hal.fallbacks.triton.hopper.prefill import prefill_attention
-from attn_hal.fallbacks.triton.kernels.arguments import Tile
+from attn_hal.fallbacks.triton.common.arguments import Tile
+from attn_hal.fallbacks.triton.config import padded, score_spans
+from attn_hal.fallbacks.triton.sm90.decode import decode_attention
+from attn_hal.fallbacks.triton.sm90.decode_cluster import decode_cluster_attention
+from attn_hal.fallbacks.triton.sm90.mla import mla_attention
+from attn_hal.fallbacks.triton.sm90.prefill import prefill_attention
 from attn_hal.hal.request import FLASH_MLA_OPS, SPARSE_OPS
 from attn_hal.hal.signature import Feature, Signature
 
@@ -53,22 +53,22 @@ def few_rows(signature: Signature) -> Choice:
         keys = 128 if key_bytes <= 256 else 64
         for resident, registers in ((2, 128), (1, 160)):
             if (stages := min(_transposed_stages(signature, keys, resident), 4)) >= 2:
-                return narrow_attention, Tile(16, keys, 4, stages, registers=registers, resident=resident)
+                return decode_attention, Tile(16, keys, 4, stages, registers=registers, resident=resident)
     return None
 
 
-def brief(signature: Signature) -> Choice:
+def cluster_decode(signature: Signature) -> Choice:
     key_bytes = _transposed_key_bytes(signature)
     keys = 128 if key_bytes <= 512 else 64
     if key_bytes and _transposed_stages(signature, keys, 1) >= 1:
-        return brief_attention, Tile(16, keys, 4, 1, registers=128 if key_bytes <= 256 else None)
+        return decode_cluster_attention, Tile(16, keys, 4, 1, registers=128 if key_bytes <= 256 else None)
     return None
 
 
 def many_rows(signature: Signature) -> Choice:
     _, head, tail = score_spans(signature)
     if _copies_in_16_bytes(signature) and _has_qv(signature) and (head, tail, signature.dim_v) == (64, 0, 512):
-        return latent_attention, Tile(64, 64, 4, 2, registers=168, resident=1)
+        return mla_attention, Tile(64, 64, 4, 2, registers=168, resident=1)
     return None
 
 
@@ -82,10 +82,10 @@ def prefill(signature: Signature) -> Choice:
         return None
     keys = 128 if dim <= 192 and dim_v <= 128 else 64
     run = math.gcd(signature.page_size or keys, keys)
-    bulk_keys = run if run >= 16 and not (signature.page_size and Feature.LEFTPAD in signature.features) else 0
+    tma_keys = run if run >= 16 and not (signature.page_size and Feature.LEFTPAD in signature.features) else 0
     # A third stage hides the page lookups. Per-thread copies would rather have that memory as L1 cache.
-    stages = 3 if signature.page_size and bulk_keys and max(dim, dim_v) <= 128 else 2
+    stages = 3 if signature.page_size and tma_keys and max(dim, dim_v) <= 128 else 2
     # With small heads the softmax sets the pace, and there are registers for a third consumer.
-    rows, registers = (192, 128) if bulk_keys and dim_v <= 64 and dim <= 128 else (128, 168)
+    rows, registers = (192, 128) if tma_keys and dim_v <= 64 and dim <= 128 else (128, 168)
     tile = Tile(rows, keys, 4, stages, splits=False, persistent=True, registers=registers, resident=1)
-    return prefill_attention, replace(tile, bulk_keys=bulk_keys)
+    return prefill_attention, replace(tile, tma_keys=tma_keys)

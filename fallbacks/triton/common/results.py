@@ -8,14 +8,14 @@ the ordinals of its first and last split.
 import triton
 import triton.language as tl
 
-from attn_hal.fallbacks.triton.kernels.arguments import INF, LN2, LOG2E, Value
-from attn_hal.fallbacks.triton.kernels.sequence import clamp, is_given, load_scales, query_offsets
+from attn_hal.fallbacks.triton.common.arguments import INF, LN2, LOG2E, Value
+from attn_hal.fallbacks.triton.common.sequence import clamp, is_given, load_scales, query_offsets
 
 
 @triton.jit
-def finite_peak(peak: Value) -> Value:
+def finite_max(row_max: Value) -> Value:
     """What to subtract from scores: a row that has seen no key must not compute -inf + inf."""
-    return tl.where(peak == -INF, 0.0, peak)
+    return tl.where(row_max == -INF, 0.0, row_max)
 
 
 @triton.jit
@@ -27,15 +27,15 @@ def finish_rows(
     kv_head: Value,
     rows: Value,
     wanted: Value,
-    peak: Value,
-    total: Value,
+    row_max: Value,
+    row_sum: Value,
 ) -> Value:
     """Store the wanted rows' LSE, and return the factor that turns their weighted sums into outputs."""
-    empty = total == 0
+    empty = row_sum == 0
     if C.has_sinks:
         sink = tl.load(P.sinks + kv_head * C.group + rows % C.group).to(tl.float32) * LOG2E
     if is_given(P.lse):
-        lse = tl.where(empty, -INF, peak + tl.log2(total))
+        lse = tl.where(empty, -INF, row_max + tl.log2(row_sum))
         if C.has_sinks and not C.mla_conventions:
             larger = tl.maximum(lse, sink)
             lse = tl.where(tl.abs(larger) == INF, larger, larger + tl.log2(1.0 + tl.exp2(-tl.abs(lse - sink))))
@@ -45,15 +45,15 @@ def finish_rows(
         offsets = query_offsets(C, seq, kv_head, rows, (S.lse_batch, S.lse_token, S.lse_head))
         tl.store(P.lse + offsets, lse * UNIT, mask=wanted)
         if C.has_max_logits:
-            tl.store(P.max_logits + offsets, peak * UNIT, mask=wanted)
+            tl.store(P.max_logits + offsets, row_max * UNIT, mask=wanted)
     if C.has_sinks:
-        total += tl.exp2(sink - finite_peak(peak))
-    return tl.where(empty, 0.0, 1.0 / total)
+        row_sum += tl.exp2(sink - finite_max(row_max))
+    return tl.where(empty, 0.0, 1.0 / row_sum)
 
 
 @triton.jit
 def out_rows(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value, rows: Value) -> Value:
-    tokens = 0 if C.packed_q else S.q_tokens
+    tokens = 0 if C.varlen_q else S.q_tokens
     return P.out + query_offsets(C, seq, kv_head, rows, (tokens * C.heads, C.heads, 1)) * C.dim_v
 
 
@@ -81,15 +81,15 @@ def split_record(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
 
 
 @triton.jit
-def finish_work(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value, peak: Value, total: Value) -> Value:
+def finish_work(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value, row_max: Value, row_sum: Value) -> Value:
     """Store the rows' LSE, or their partial statistics, and return the factor for their weighted sums."""
     wanted = rows < work.seq.q_len * C.group
     _, _, v_descale = load_scales(P, S, C, work.seq, work.kv_head)
-    factor = finish_rows(P, S, C, work.seq, work.kv_head, rows, wanted & (work.slot < 0), peak, total) * v_descale
+    factor = finish_rows(P, S, C, work.seq, work.kv_head, rows, wanted & (work.slot < 0), row_max, row_sum) * v_descale
     if C.tile.splits:
         stats = partial_stats(P, S, C, work.slot, work.kv_head, rows)
-        tl.store(stats, peak, mask=wanted & (work.slot >= 0))
-        tl.store(stats + 1, total, mask=wanted & (work.slot >= 0))
+        tl.store(stats, row_max, mask=wanted & (work.slot >= 0))
+        tl.store(stats + 1, row_sum, mask=wanted & (work.slot >= 0))
     return factor
 
 
@@ -109,7 +109,7 @@ def store_partial(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value,
 @triton.jit
 def clear_tokens_outside_sequences(P: Value, S: Value, C: tl.constexpr, lanes: Value) -> None:
     """Packed tokens before the first offset or after the last are empty rows. `lanes` is arange(n)."""
-    if C.packed_q:
+    if C.varlen_q:
         before = clamp(tl.load(P.cu_seqlens_q), 0, S.q_tokens)
         after = clamp(tl.load(P.cu_seqlens_q + S.sequences), before, S.q_tokens)
         for n in range(tl.program_id(0), before + S.q_tokens - after, tl.num_programs(0)):

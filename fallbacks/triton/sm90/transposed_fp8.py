@@ -8,10 +8,10 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.sm90 import warpgroup_mma, warpgroup_mma_wait
 
-from attn_hal.fallbacks.triton.hopper.pipeline import operand_layout, product_layout
-from attn_hal.fallbacks.triton.kernels.arguments import Value
+from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.sm90.pipeline import mma_layout, operand_layout
 
 _KEY_COLUMNS_AT_ONCE = gl.constexpr(128)
 
@@ -59,7 +59,7 @@ def fp8_scores(C: gl.constexpr, keys: Value, queries: Value, scores: Value) -> V
         KEYS: gl.constexpr = keys.shape[0]
         COLUMNS: gl.constexpr = keys.shape[1]
         WIDTH: gl.constexpr = min(COLUMNS, _KEY_COLUMNS_AT_ONCE)
-        OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(C.tile.rows), 2)
+        OPERAND: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.tile.block_m), 2)
         in_flight: Value = ()
         for first in gl.static_range(0, COLUMNS, WIDTH):
             low, high = _widen(C, _as_pairs(keys).slice(first // 2, WIDTH // 2, 1).load(OPERAND), "")
@@ -74,18 +74,18 @@ def fp8_scores(C: gl.constexpr, keys: Value, queries: Value, scores: Value) -> V
 
 
 @gluon.jit
-def fp8_sums(C: gl.constexpr, values: Value, weights: Value, even_sums: Value, odd_sums: Value) -> Value:
+def fp8_sums(C: gl.constexpr, values: Value, p: Value, even_sums: Value, odd_sums: Value) -> Value:
     """Add `values.T @ weights.T`: its even rows to one sum, its odd rows to the other."""
     KEYS: gl.constexpr = min(values.shape[0], 8192 // values.shape[1])
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(C.tile.rows), 2)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.tile.block_m), 2)
     in_flight: Value = ()
-    for first in gl.static_range(0, C.tile.keys, KEYS):
+    for first in gl.static_range(0, C.tile.block_n, KEYS):
         even, odd = _widen(C, _as_pairs(values).slice(first, KEYS, 0).permute((1, 0)).load(OPERAND), "0x3120")
         if first > 0:
             even_sums, odd_sums, _, _ = warpgroup_mma_wait(0, deps=[even_sums, odd_sums, in_flight[0], in_flight[1]])
-        some_weights = weights.slice(first, KEYS, 1).permute((1, 0))
-        even_sums = warpgroup_mma(even, some_weights, even_sums, is_async=True)
-        odd_sums = warpgroup_mma(odd, some_weights, odd_sums, is_async=True)
+        some_p = p.slice(first, KEYS, 1).permute((1, 0))
+        even_sums = warpgroup_mma(even, some_p, even_sums, is_async=True)
+        odd_sums = warpgroup_mma(odd, some_p, odd_sums, is_async=True)
         in_flight = even, odd
     even_sums, odd_sums, _, _ = warpgroup_mma_wait(0, deps=[even_sums, odd_sums, in_flight[0], in_flight[1]])
     return even_sums, odd_sums

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn_hal.fallbacks.triton.kernels.arguments import Value
-from attn_hal.fallbacks.triton.kernels.fp8 import float_to_fp8, to_float
-from attn_hal.fallbacks.triton.kernels.sequence import (
+from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.common.fp8 import float_to_fp8, to_float
+from attn_hal.fallbacks.triton.common.sequence import (
     Sequence,
     clamp,
     load_descale,
@@ -131,7 +131,7 @@ def append_to_cache(P: Value, S: Value, C: tl.constexpr, A: Value, N: Value, F: 
     if F.rotary_pairs > 0:
         for query in range(own, seq.q_len, N.programs):
             token = (seq.q_start + query).to(tl.int64)
-            flat = token if C.packed_q else wide_batch * S.q_tokens + token
+            flat = token if C.varlen_q else wide_batch * S.q_tokens + token
             for first_head in range(0, C.heads, F.head_block):
                 heads = (first_head + tl.arange(0, F.head_block))[:, None].to(tl.int64)
                 inside = (heads < C.heads) & (columns < C.dim)

@@ -5,25 +5,25 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attn_hal.fallbacks.triton.hopper.pipeline import columns_of, rows_of
-from attn_hal.fallbacks.triton.kernels.arguments import INF, Value
-from attn_hal.fallbacks.triton.kernels.results import finite_peak, store_out
-from attn_hal.fallbacks.triton.kernels.sequence import cap_scores, visible_keys
+from attn_hal.fallbacks.triton.common.arguments import INF, Value
+from attn_hal.fallbacks.triton.common.results import finite_max, store_out
+from attn_hal.fallbacks.triton.common.sequence import cap_scores, visible_keys
+from attn_hal.fallbacks.triton.sm90.pipeline import columns_of, rows_of
 
 GROUP_ROWS = gl.constexpr(64)
 
 
 @gluon.jit
-def hide_unseen(S: Value, C: gl.constexpr, work: Value, first_row: Value, start: Value, scores: Value) -> Value:
+def apply_mask(S: Value, C: gl.constexpr, work: Value, first_row: Value, start: Value, scores: Value) -> Value:
     """Mask a block of scores whose first key is `start`, if it lies at an edge."""
-    crosses = start + C.tile.keys > work.shared_high
+    crosses = start + C.tile.block_n > work.shared_high
     if C.has_left_edge:
         crosses |= start < work.shared_low
     if crosses:
         layout: gl.constexpr = scores.type.layout
         low, high = visible_keys(S, C, work.seq, (first_row + rows_of(GROUP_ROWS, layout)) // C.group)
         # The part of a key's number that differs between threads goes into the bounds. The rest needs no register.
-        keys = columns_of(C.tile.keys, layout)[None, :]
+        keys = columns_of(C.tile.block_n, layout)[None, :]
         keys, first = keys & ~6, start + (keys & 6)
         seen = keys < gl.minimum(high, work.high)[:, None] - first
         if C.has_left_edge:
@@ -42,15 +42,15 @@ def scale_early(S: Value, C: gl.constexpr, scores: Value, scale: Value) -> Value
 
 
 @gluon.jit
-def _row_peaks(scores: Value) -> Value:
+def _row_maxes(scores: Value) -> Value:
     """In several short chains: each step of one long chain would wait for the last."""
     chains = gl.max(scores.reshape([GROUP_ROWS, scores.shape[1] // 16, 16]), 1)
     return gl.convert_layout(gl.max(chains, 1), gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
 
 
 @gluon.jit
-def fold_scores(
-    C: gl.constexpr, scores: Value, scale: Value, peak: Value, total: Value, SLACK: gl.constexpr = 0
+def online_softmax(
+    C: gl.constexpr, scores: Value, scale: Value, row_max: Value, row_sum: Value, SLACK: gl.constexpr = 0
 ) -> Value:
     """A block's weights, the decay of what came before, and the new peak and total.
 
@@ -58,14 +58,14 @@ def fold_scores(
     The peak stays where it is until a score passes it by SLACK, so that most decays are exactly 1.
     """
     late = scale if C.scales_late else 1.0
-    new_peak = gl.maximum(peak, _row_peaks(scores) * late)
+    new_max = gl.maximum(row_max, _row_maxes(scores) * late)
     if SLACK > 0:
-        new_peak = gl.where(new_peak > peak + SLACK, new_peak, peak)
-    base = finite_peak(new_peak)
-    weights, decay = gl.exp2(scores * late - base[:, None]), gl.exp2(peak - base)
-    by_thread = gl.sum(gl.sum(weights.reshape([GROUP_ROWS, C.tile.keys // 8, 4, 2]), 3), 1)
-    by_thread = gl.convert_layout(by_thread, total.type.layout, assert_trivial=True)
-    return weights, decay, new_peak, scale_rows(total, decay) + by_thread
+        new_max = gl.where(new_max > row_max + SLACK, new_max, row_max)
+    base = finite_max(new_max)
+    p, alpha = gl.exp2(scores * late - base[:, None]), gl.exp2(row_max - base)
+    by_thread = gl.sum(gl.sum(p.reshape([GROUP_ROWS, C.tile.block_n // 8, 4, 2]), 3), 1)
+    by_thread = gl.convert_layout(by_thread, row_sum.type.layout, assert_trivial=True)
+    return p, alpha, new_max, scale_rows(row_sum, alpha) + by_thread
 
 
 @gluon.constexpr_function
@@ -78,13 +78,13 @@ def _by_row_layout(register_columns: Any, lane_columns: Any, width: Any) -> Any:
 
 @gluon.jit
 def empty_softmax(SCORES: gl.constexpr) -> Value:
-    peak = gl.full([GROUP_ROWS], -INF, gl.float32, gl.SliceLayout(1, SCORES))
-    return peak, gl.zeros([GROUP_ROWS, 4], gl.float32, _by_row_layout((), (1, 2), 4))
+    row_max = gl.full([GROUP_ROWS], -INF, gl.float32, gl.SliceLayout(1, SCORES))
+    return row_max, gl.zeros([GROUP_ROWS, 4], gl.float32, _by_row_layout((), (1, 2), 4))
 
 
 @gluon.jit
-def row_totals(total: Value, SCORES: gl.constexpr) -> Value:
-    return gl.convert_layout(gl.sum(total, 1), gl.SliceLayout(1, SCORES), assert_trivial=True)
+def finish_row_sum(row_sum: Value, SCORES: gl.constexpr) -> Value:
+    return gl.convert_layout(gl.sum(row_sum, 1), gl.SliceLayout(1, SCORES), assert_trivial=True)
 
 
 @gluon.jit
@@ -93,7 +93,7 @@ def scale_rows(block: Value, factors: Value) -> Value:
 
 
 @gluon.constexpr_function
-def _decay_code(count: Any) -> Any:
+def _rescale_code(count: Any) -> Any:
     """A thread's values alternate in pairs between its two rows, whose factors follow the outputs and inputs."""
     test = f"setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p;"
     products = " ".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
@@ -106,12 +106,12 @@ def _in_place_constraints(count: Any) -> Any:
 
 
 @gluon.jit
-def decay_rows(sums: Value, decay: Value) -> Value:
+def rescale_rows(sums: Value, alpha: Value) -> Value:
     """`scale_rows`, skipped by a warp whose factors are all 1."""
     COUNT: gl.constexpr = sums.shape[1] // 2
-    factors = gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    factors = gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
     constraints: gl.constexpr = _in_place_constraints(COUNT)
-    return gl.inline_asm_elementwise(_decay_code(COUNT), constraints, [sums, factors], gl.float32, False, COUNT)
+    return gl.inline_asm_elementwise(_rescale_code(COUNT), constraints, [sums, factors], gl.float32, False, COUNT)
 
 
 @gluon.jit
@@ -121,10 +121,10 @@ def pinned(values: Value) -> Value:
 
 
 @gluon.jit
-def as_left_operand(weights: Value, DTYPE: gl.constexpr, RESULT: gl.constexpr) -> Value:
+def as_left_operand(p: Value, DTYPE: gl.constexpr, RESULT: gl.constexpr) -> Value:
     """Rounded here and no later, which frees the float32 registers for the next product."""
     code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    rounded = gl.inline_asm_elementwise(code, "=r,f,f", [weights], DTYPE.value, is_pure=False, pack=2)
+    rounded = gl.inline_asm_elementwise(code, "=r,f,f", [p], DTYPE.value, is_pure=False, pack=2)
     return gl.convert_layout(rounded, gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
 
 

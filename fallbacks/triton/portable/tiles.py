@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from attn_hal.fallbacks.triton.facts import padded, score_spans
-from attn_hal.fallbacks.triton.kernels.arguments import Tile
+from attn_hal.fallbacks.triton.common.arguments import Tile
+from attn_hal.fallbacks.triton.config import padded, score_spans
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.request import SPARSE_OPS
 from attn_hal.hal.signature import Feature, Signature
@@ -33,8 +33,8 @@ def _fitted(tile: Tile, signature: Signature, target: Target) -> Tile:
         tile = replace(tile, warps=min(tile.warps * 2, 16), stages=min(tile.stages, 2))
     element = 1 if Feature.FP8_KV in signature.features else 2
     for smaller in shrinking(tile):
-        buffered = max(smaller.stages - 1, 1) * smaller.keys * element
-        if (buffered + smaller.rows) * _width(signature) <= target.shared_memory:
+        buffered = max(smaller.stages - 1, 1) * smaller.block_n * element
+        if (buffered + smaller.block_m) * _width(signature) <= target.shared_memory:
             break
     return smaller
 
@@ -45,14 +45,14 @@ def shrinking(tile: Tile) -> Iterator[Tile]:
         yield tile
         if tile.stages > 3:
             tile = replace(tile, stages=3)
-        elif tile.keys > 32:
-            tile = replace(tile, keys=tile.keys // 2)
+        elif tile.block_n > 32:
+            tile = replace(tile, block_n=tile.block_n // 2)
         elif tile.stages > 2:
             tile = replace(tile, stages=2)
-        elif tile.rows > 16:
-            tile = replace(tile, rows=tile.rows // 2, warps=min(tile.warps, 4))
-        elif tile.keys > 16:
-            tile = replace(tile, keys=16)
+        elif tile.block_m > 16:
+            tile = replace(tile, block_m=tile.block_m // 2, warps=min(tile.warps, 4))
+        elif tile.block_n > 16:
+            tile = replace(tile, block_n=16)
         elif tile.stages > 1:
             tile = replace(tile, stages=1)
         else:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from attn_hal.fallbacks.triton.kernels.arguments import Facts, Pointers, Schedule, Sizes, Tile
+from attn_hal.fallbacks.triton.common.arguments import KernelConfig, Pointers, Schedule, Sizes, Tile
 from attn_hal.fallbacks.triton.program import Program, pointer_type
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.request import FLASH_MLA_OPS, FP8_DTYPES, SPARSE_OPS, Op
@@ -33,11 +33,11 @@ def score_spans(signature: Signature) -> tuple[int, int, int]:
     return dim, head, padded(dim - head)
 
 
-def facts_of(signature: Signature, target: Target, tile: Tile) -> Facts:
+def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
     uses, mla = signature.features.__contains__, signature.op in FLASH_MLA_OPS
     sparse, descaled = signature.op in SPARSE_OPS, bool(signature.features & _DESCALED)
     dim, dim_head, dim_tail = score_spans(signature)
-    return Facts(
+    return KernelConfig(
         tile=tile,
         heads=signature.heads,
         kv_heads=signature.kv_heads,
@@ -55,8 +55,8 @@ def facts_of(signature: Signature, target: Target, tile: Tile) -> Facts:
         packed_tokens=uses(Feature.PACKED_FP8_KV),
         has_qv=mla or uses(Feature.QV),
         sparse=sparse,
-        packed_q=uses(Feature.PACKED_Q),
-        packed_k=uses(Feature.PACKED_KV),
+        varlen_q=uses(Feature.PACKED_Q),
+        varlen_k=uses(Feature.PACKED_KV),
         has_seqused_q=uses(Feature.SEQUSED_Q),
         has_seqused_k=(uses(Feature.SEQUSED_K) and not signature.uniform_length) or uses(Feature.TOPK_LENGTH),
         has_batch_idx=uses(Feature.BATCH_IDX),
@@ -95,5 +95,5 @@ def argument_types(signature: Signature) -> tuple[Pointers, Sizes]:
 
 
 def attention_program(function: Any, signature: Signature, target: Target, tile: Tile) -> Program:
-    arguments = *argument_types(signature), facts_of(signature, target, tile)
+    arguments = *argument_types(signature), config_of(signature, target, tile)
     return Program(function, arguments, tile.warps, tile.stages, tile.registers, target.dependent_launch)

@@ -9,9 +9,21 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.sm90 import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from attn_hal.fallbacks.triton.hopper.pipeline import (
+from attn_hal.fallbacks.triton.common.arguments import (
+    INF,
+    PACKED_ROPE_OFFSET,
+    PACKED_SCALE_GROUP,
+    PACKED_TOKEN_BYTES,
+    Value,
+)
+from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.common.fp8 import to_float
+from attn_hal.fallbacks.triton.common.results import clear_tokens_outside_sequences, finish_work, store_partial
+from attn_hal.fallbacks.triton.common.schedule import first_cursor, has_work, take_work
+from attn_hal.fallbacks.triton.common.sequence import load_scales, query_offsets
+from attn_hal.fallbacks.triton.sm90.pipeline import (
     GROUP_THREADS,
     PLAIN,
     block_count,
@@ -21,42 +33,30 @@ from attn_hal.fallbacks.triton.hopper.pipeline import (
     finish_copies,
     locate_block,
     look_up_block,
-    make_ring,
+    make_pipeline,
     mark_free,
     mark_ready,
+    mma_layout,
     operand_buffers,
     plan_lanes,
     prefetch_rows,
-    product_layout,
     ready_when_copied,
     row_pieces,
     rows_of,
     wait_free,
     wait_ready,
 )
-from attn_hal.fallbacks.triton.hopper.rows import (
+from attn_hal.fallbacks.triton.sm90.rows import (
     GROUP_ROWS,
+    apply_mask,
     as_left_operand,
     empty_softmax,
-    fold_scores,
-    hide_unseen,
-    row_totals,
+    finish_row_sum,
+    online_softmax,
     scale_early,
     scale_rows,
     store_rows,
 )
-from attn_hal.fallbacks.triton.kernels.arguments import (
-    INF,
-    PACKED_ROPE_OFFSET,
-    PACKED_SCALE_GROUP,
-    PACKED_TOKEN_BYTES,
-    Value,
-)
-from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
-from attn_hal.fallbacks.triton.kernels.fp8 import to_float
-from attn_hal.fallbacks.triton.kernels.results import clear_tokens_outside_sequences, finish_work, store_partial
-from attn_hal.fallbacks.triton.kernels.schedule import first_cursor, has_work, take_work
-from attn_hal.fallbacks.triton.kernels.sequence import load_scales, query_offsets
 
 _HALF = gl.constexpr(256)
 _PIECE = PACKED_SCALE_GROUP
@@ -69,11 +69,11 @@ class Buffers(NamedTuple):
     k: Value
     v: Value
     missing: Value  # sparse attention: -inf for each index that names no key, else 0
-    weights: Value
+    p: Value
     factors: Value  # for the second group's sums: each block's decay, then the final factor
-    q_ring: Value
-    key_ring: Value
-    weight_ring: Value
+    q_pipe: Value
+    kv_pipe: Value
+    p_pipe: Value
 
 
 @gluon.jit
@@ -118,16 +118,16 @@ def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Val
     wanted = rows < work.seq.q_len * C.group
     q = P.q + C.score_offset + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
     qv = P.qv + query_offsets(C, work.seq, work.kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
-    wait_free(buffers.q_ring, turn)
+    wait_free(buffers.q_pipe, turn)
     if C.q_fp8 == "":
         copy_rows(buffers.q.index(0), q, wanted, 0, C.dim)
         copy_rows(buffers.qv.index(0), qv, wanted, 0, C.dim_v)
-        ready_when_copied(buffers.q_ring, turn)
+        ready_when_copied(buffers.q_pipe, turn)
     else:
         _store_widened(
             C, buffers.q.index(0), buffers.qv.index(0), _load_narrow(C, q, qv, wanted, False), C.q_fp8, False
         )
-        mark_ready(buffers.q_ring, turn)
+        mark_ready(buffers.q_pipe, turn)
 
 
 @gluon.jit
@@ -146,7 +146,7 @@ def _load_keys(
         # Registers hold only one block, so the next can come no nearer than L2 while this one is widened.
         BYTES: gl.constexpr = PACKED_TOKEN_BYTES if C.packed_tokens else C.dim_v + C.dim * C.mla_conventions
         prefetch_rows(located[1], located[2], BYTES)
-    stage = wait_free(buffers.key_ring, turn)
+    stage = wait_free(buffers.kv_pipe, turn)
     if WIDENS:
         FORMAT: gl.constexpr = "e4m3fn" if C.packed_tokens else C.kv_fp8
         _store_widened(C, buffers.k.index(stage), buffers.v.index(stage), narrow, FORMAT, C.packed_tokens)
@@ -155,8 +155,8 @@ def _load_keys(
         copy_rows(buffers.k.index(stage), k + C.score_offset, wanted, 0, C.dim)
     if C.sparse:
         buffers.missing.index(stage).store(gl.where(wanted, 0.0, -INF))
-    ready_when_copied(buffers.key_ring, turn)
-    mark_ready(buffers.key_ring, turn)
+    ready_when_copied(buffers.kv_pipe, turn)
+    mark_ready(buffers.kv_pipe, turn)
     return located, entries
 
 
@@ -195,7 +195,7 @@ def _store_half(
 @gluon.jit
 def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_scale: Value) -> Value:
     """A block's scores, and the scale that they still need."""
-    zeros = gl.zeros([GROUP_ROWS, C.tile.keys], gl.float32, product_layout(C.tile.keys))
+    zeros = gl.zeros([GROUP_ROWS, C.tile.block_n], gl.float32, mma_layout(C.tile.block_n))
     k, v = buffers.k.index(stage).permute((1, 0)), buffers.v.index(stage).permute((1, 0))
     pending = warpgroup_mma(buffers.q.index(0), k, zeros, use_acc=False, is_async=True)
     if C.one_scale:
@@ -209,86 +209,86 @@ def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_sca
 
 @gluon.jit
 def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
-    SCORES: gl.constexpr = product_layout(C.tile.keys)
-    SUMS: gl.constexpr = product_layout(_HALF)
+    SCORES: gl.constexpr = mma_layout(C.tile.block_n)
+    SUMS: gl.constexpr = mma_layout(_HALF)
     q_turn, turn, handed = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     while tl.condition(has_work(S, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.exists:
             k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
-            peak, total = empty_softmax(SCORES)
+            row_max, row_sum = empty_softmax(SCORES)
             sums = gl.zeros([GROUP_ROWS, _HALF], gl.float32, SUMS)
             blocks = block_count(C, work)
-            wait_ready(buffers.q_ring, q_turn)
+            wait_ready(buffers.q_pipe, q_turn)
             for block in range(blocks):
-                stage = wait_ready(buffers.key_ring, turn)
+                stage = wait_ready(buffers.kv_pipe, turn)
                 scores, scale = _scores(C, buffers, stage, k_scale, v_scale)
                 if block == blocks - 1:
-                    mark_free(buffers.q_ring, q_turn)
+                    mark_free(buffers.q_pipe, q_turn)
                 scores = scale_early(S, C, scores, scale)
                 if C.sparse:
                     scores += buffers.missing.index(stage).load(gl.SliceLayout(0, SCORES))[None, :]
                 else:
-                    scores = hide_unseen(S, C, work, work.first_row, work.origin + block * C.tile.keys, scores)
-                weights, decay, peak, total = fold_scores(C, scores, scale, peak, total)
-                weights = as_left_operand(weights, buffers.v.dtype, SUMS)
+                    scores = apply_mask(S, C, work, work.first_row, work.origin + block * C.tile.block_n, scores)
+                p, alpha, row_max, row_sum = online_softmax(C, scores, scale, row_max, row_sum)
+                p = as_left_operand(p, buffers.v.dtype, SUMS)
                 v = buffers.v.index(stage).slice(0, _HALF, 1)
-                pending = warpgroup_mma(weights, v, scale_rows(sums, decay), is_async=True)
-                wait_free(buffers.weight_ring, handed)
-                buffers.weights.index(0).store(weights)
-                buffers.factors.store(decay)
+                pending = warpgroup_mma(p, v, scale_rows(sums, alpha), is_async=True)
+                wait_free(buffers.p_pipe, handed)
+                buffers.p.index(0).store(p)
+                buffers.factors.store(alpha)
                 fence_async_shared()
-                mark_ready(buffers.weight_ring, handed)
-                sums, weights = warpgroup_mma_wait(0, deps=[pending, weights])
-                mark_free(buffers.key_ring, turn)
+                mark_ready(buffers.p_pipe, handed)
+                sums, p = warpgroup_mma_wait(0, deps=[pending, p])
+                mark_free(buffers.kv_pipe, turn)
                 turn, handed = turn + 1, handed + 1
             rows = work.first_row + rows_of(GROUP_ROWS, SCORES)
-            factor = finish_work(P, S, C, work, rows, peak, row_totals(total, SCORES))
-            wait_free(buffers.weight_ring, handed)
+            factor = finish_work(P, S, C, work, rows, row_max, finish_row_sum(row_sum, SCORES))
+            wait_free(buffers.p_pipe, handed)
             buffers.factors.store(factor)
-            mark_ready(buffers.weight_ring, handed)
+            mark_ready(buffers.p_pipe, handed)
             _store_half(P, S, C, work, 0, sums, factor)
             q_turn, handed = q_turn + 1, handed + 1
 
 
 @gluon.jit
 def _follow(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
-    SUMS: gl.constexpr = product_layout(_HALF)
+    SUMS: gl.constexpr = mma_layout(_HALF)
     turn, handed = gl.to_tensor(0), gl.to_tensor(0)
     while tl.condition(has_work(S, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.exists:
             sums = gl.zeros([GROUP_ROWS, _HALF], gl.float32, SUMS)
             for _ in range(block_count(C, work)):
-                v = buffers.v.index(wait_ready(buffers.key_ring, turn)).slice(_HALF, _HALF, 1)
-                wait_ready(buffers.weight_ring, handed)
+                v = buffers.v.index(wait_ready(buffers.kv_pipe, turn)).slice(_HALF, _HALF, 1)
+                wait_ready(buffers.p_pipe, handed)
                 sums = scale_rows(sums, buffers.factors.load(gl.SliceLayout(1, SUMS)))
-                sums = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.weights.index(0), v, sums, is_async=True)])
-                mark_free(buffers.key_ring, turn)
-                mark_free(buffers.weight_ring, handed)
+                sums = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.p.index(0), v, sums, is_async=True)])
+                mark_free(buffers.kv_pipe, turn)
+                mark_free(buffers.p_pipe, handed)
                 turn, handed = turn + 1, handed + 1
-            wait_ready(buffers.weight_ring, handed)
+            wait_ready(buffers.p_pipe, handed)
             factor = buffers.factors.load(gl.SliceLayout(1, SUMS))
-            mark_free(buffers.weight_ring, handed)
+            mark_free(buffers.p_pipe, handed)
             _store_half(P, S, C, work, _HALF, sums, factor)
             handed += 1
 
 
 @gluon.jit
-def latent_attention(P: Value, S: Value, C: gl.constexpr) -> None:
+def mla_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     DTYPE: gl.constexpr = P.out.dtype.element_ty
     STAGES: gl.constexpr = C.tile.stages
     buffers = Buffers(
         operand_buffers(DTYPE, 1, GROUP_ROWS, C.dim_head),
         operand_buffers(DTYPE, 1, GROUP_ROWS, C.dim_v),
-        operand_buffers(DTYPE, STAGES, C.tile.keys, C.dim_head),
-        operand_buffers(DTYPE, STAGES, C.tile.keys, C.dim_v),
-        gl.allocate_shared_memory(gl.float32, [STAGES, C.tile.keys], PLAIN),
-        operand_buffers(DTYPE, 1, GROUP_ROWS, C.tile.keys),
+        operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_head),
+        operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_v),
+        gl.allocate_shared_memory(gl.float32, [STAGES, C.tile.block_n], PLAIN),
+        operand_buffers(DTYPE, 1, GROUP_ROWS, C.tile.block_n),
         gl.allocate_shared_memory(gl.float32, [GROUP_ROWS], PLAIN),
-        make_ring(1, GROUP_THREADS if C.q_fp8 == "" else 1, 1),
-        make_ring(STAGES, GROUP_THREADS + 1, 2),
-        make_ring(1, 1, 1),
+        make_pipeline(1, GROUP_THREADS if C.q_fp8 == "" else 1, 1),
+        make_pipeline(STAGES, GROUP_THREADS + 1, 2),
+        make_pipeline(1, 1, 1),
     )
     wait_for_previous_kernel(C)
     cursor = first_cursor(P, S, C, plan_lanes())

@@ -8,8 +8,19 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from attn_hal.fallbacks.triton.hopper.columns import attend, load_block, make_buffers
-from attn_hal.fallbacks.triton.hopper.pipeline import (
+from attn_hal.fallbacks.triton.common.arguments import INF, MAX_CLUSTER, Value
+from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.common.results import (
+    clear_tokens_outside_sequences,
+    finish_rows,
+    finite_max,
+    partial_stats,
+    partial_sums,
+    store_out,
+)
+from attn_hal.fallbacks.triton.common.schedule import Work, rows_work
+from attn_hal.fallbacks.triton.common.sequence import load_scales, load_sequence, row_capacity
+from attn_hal.fallbacks.triton.sm90.pipeline import (
     GROUP_THREADS,
     block_count,
     columns_of,
@@ -17,18 +28,7 @@ from attn_hal.fallbacks.triton.hopper.pipeline import (
     plan_lanes,
     rows_of,
 )
-from attn_hal.fallbacks.triton.kernels.arguments import INF, MAX_CLUSTER, Value
-from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
-from attn_hal.fallbacks.triton.kernels.results import (
-    clear_tokens_outside_sequences,
-    finish_rows,
-    finite_peak,
-    partial_stats,
-    partial_sums,
-    store_out,
-)
-from attn_hal.fallbacks.triton.kernels.schedule import Work, rows_work
-from attn_hal.fallbacks.triton.kernels.sequence import load_scales, load_sequence, row_capacity
+from attn_hal.fallbacks.triton.sm90.transposed import attend, load_block, make_buffers
 
 
 @gluon.jit
@@ -44,7 +44,7 @@ def _narrowed(whole: Value, origin: Value, high: Value, slot: Value) -> Value:
 
 @gluon.jit
 def _piece_of(C: gl.constexpr, whole: Value, ordinal: Value, pieces: Value, slot: Value) -> Value:
-    grain = ((block_count(C, whole) + pieces - 1) >> _log2(pieces)) * C.tile.keys
+    grain = ((block_count(C, whole) + pieces - 1) >> _log2(pieces)) * C.tile.block_n
     origin = whole.origin + ordinal * grain
     return _narrowed(whole, origin, gl.minimum(whole.high, origin + grain), slot)
 
@@ -62,23 +62,23 @@ def _join(P: Value, S: Value, C: gl.constexpr, work: Value, ordinal: Value, piec
         rows, columns = pair // PAIRS, pair % PAIRS * 2 + columns_of(2, LAYOUT)[None, :]
         wanted = rows < work.seq.q_len * C.group
         parts: Value = ()
-        peak = gl.full(rows.shape, -INF, gl.float32, LAYOUT)
+        row_max = gl.full(rows.shape, -INF, gl.float32, LAYOUT)
         for piece in gl.static_range(MAX_CLUSTER):
             slot, exists = work.seq.batch * pieces + piece, wanted & (piece < pieces)
             stats = partial_stats(P, S, C, slot, work.kv_head, rows)
             sums = gl.load(partial_sums(P, S, C, slot, work.kv_head, rows) + columns, exists, other=0.0)
             parts += ((sums, gl.load(stats, exists, other=-INF), gl.load(stats + 1, exists, other=0.0)),)
-            peak = gl.maximum(peak, parts[piece][1])
-        weighted, total = gl.zeros([GROUP_THREADS, 2], gl.float32, LAYOUT), gl.zeros_like(peak)
+            row_max = gl.maximum(row_max, parts[piece][1])
+        acc, row_sum = gl.zeros([GROUP_THREADS, 2], gl.float32, LAYOUT), gl.zeros_like(row_max)
         for piece in gl.static_range(MAX_CLUSTER):
-            weight = gl.exp2(parts[piece][1] - finite_peak(peak))
-            weighted, total = weighted + parts[piece][0] * weight, total + parts[piece][2] * weight
-        factor = finish_rows(P, S, C, work.seq, work.kv_head, rows, wanted & (pair % PAIRS == 0), peak, total)
-        store_out(P, S, C, work, rows, columns, weighted * (factor * v_descale))
+            weight = gl.exp2(parts[piece][1] - finite_max(row_max))
+            acc, row_sum = acc + parts[piece][0] * weight, row_sum + parts[piece][2] * weight
+        factor = finish_rows(P, S, C, work.seq, work.kv_head, rows, wanted & (pair % PAIRS == 0), row_max, row_sum)
+        store_out(P, S, C, work, rows, columns, acc * (factor * v_descale))
 
 
 @gluon.jit
-def brief_attention(P: Value, S: Value, C: gl.constexpr) -> None:
+def decode_cluster_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     buffers, pieces = make_buffers(P, C), S.schedule.sequence_slots
     cluster, ordinal = gl.program_id(0) >> _log2(pieces), gl.program_id(0) & (pieces - 1)
     index, kv_head = cluster // C.kv_heads, cluster % C.kv_heads
@@ -87,13 +87,13 @@ def brief_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     rows = seq.q_len * C.group
     # Most pieces are one block. Looking it up by the row's capacity does not wait for the length.
     capacity = row_capacity(S, seq.cache_row) - seq.k_start
-    early = _narrowed(rows_work(S, C, seq, kv_head, 0), ordinal * C.tile.keys, capacity, index)
+    early = _narrowed(rows_work(S, C, seq, kv_head, 0), ordinal * C.tile.block_n, capacity, index)
     early_entries = look_up_block(P, S, C, early, 0)
     # A sequence with more rows than expected falls to the cluster's first program alone.
     shared = (pieces > 1) & (rows <= S.schedule.slot_rows)
     if (rows <= S.schedule.short_rows) & (shared | (ordinal == 0)):
         turn = gl.to_tensor(0)
-        for first_row in tl.range(0, rows, C.tile.rows, disable_licm=True):
+        for first_row in tl.range(0, rows, C.tile.block_m, disable_licm=True):
             work = rows_work(S, C, seq, kv_head, first_row)
             if shared:
                 work = _piece_of(C, work, ordinal, pieces, index * pieces + ordinal)

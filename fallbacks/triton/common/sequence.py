@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn_hal.fallbacks.triton.kernels.arguments import LOG2E, Value
+from attn_hal.fallbacks.triton.common.arguments import LOG2E, Value
 
 
 class Sequence(NamedTuple):
@@ -44,7 +44,7 @@ def load_sequence(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
     batch, q_start, q_len = index, zero, zero + S.q_tokens
     if C.sparse:
         batch, q_start, q_len = index // S.q_tokens, index % S.q_tokens, zero + 1
-    if C.packed_q:
+    if C.varlen_q:
         q_start, q_len = load_span(P.cu_seqlens_q, batch, S.q_tokens)
     if C.has_seqused_q:
         q_len = clamp(tl.load(P.seqused_q + batch), 0, q_len)
@@ -52,7 +52,7 @@ def load_sequence(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
     if C.has_batch_idx:
         cache_row = clamp(tl.load(P.cache_batch_idx + batch), 0, S.cache_rows - 1)
     capacity = row_capacity(S, cache_row)
-    if C.packed_k:
+    if C.varlen_k:
         if C.page_size > 0:
             k_len = tl.load(P.cu_seqlens_k + batch + 1) - tl.load(P.cu_seqlens_k + batch)
         else:

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.sm90 import async_copy, mbarrier
 
-from attn_hal.fallbacks.triton.kernels.arguments import PLAN_WIDTH, Value
-from attn_hal.fallbacks.triton.kernels.sequence import is_slot, load_pages, locate_keys
+from attn_hal.fallbacks.triton.common.arguments import PLAN_WIDTH, Value
+from attn_hal.fallbacks.triton.common.sequence import is_slot, load_pages, locate_keys
 
 GROUP_THREADS = gl.constexpr(128)
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.7 renamed it.
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     """A pair of barriers for each stage. Stages are used in turn: `turn` counts every use so far."""
 
     ready: Value
@@ -26,69 +26,69 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def make_ring(STAGES: gl.constexpr, FILLERS: gl.constexpr, DRAINERS: gl.constexpr) -> Value:
+def make_pipeline(STAGES: gl.constexpr, FILLERS: gl.constexpr, DRAINERS: gl.constexpr) -> Value:
     ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(ready.index(stage), count=FILLERS)
         mbarrier.init(free.index(stage), count=DRAINERS)
-    return Ring(ready, free)
+    return Pipeline(ready, free)
 
 
 @gluon.jit
-def stage_of(ring: Value, turn: Value) -> Value:
-    return (turn.to(gl.uint32) % ring.ready.shape[0]).to(gl.int32)
+def stage_of(pipe: Value, turn: Value) -> Value:
+    return (turn.to(gl.uint32) % pipe.ready.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _lap(ring: Value, turn: Value) -> Value:
-    return (turn.to(gl.uint32) // ring.ready.shape[0]).to(gl.int32) & 1
+def _phase(pipe: Value, turn: Value) -> Value:
+    return (turn.to(gl.uint32) // pipe.ready.shape[0]).to(gl.int32) & 1
 
 
 @gluon.jit
-def wait_free(ring: Value, turn: Value) -> Value:
-    mbarrier.wait(ring.free.index(stage_of(ring, turn)), _lap(ring, turn) ^ 1)
-    return stage_of(ring, turn)
+def wait_free(pipe: Value, turn: Value) -> Value:
+    mbarrier.wait(pipe.free.index(stage_of(pipe, turn)), _phase(pipe, turn) ^ 1)
+    return stage_of(pipe, turn)
 
 
 @gluon.jit
-def wait_ready(ring: Value, turn: Value) -> Value:
-    mbarrier.wait(ring.ready.index(stage_of(ring, turn)), _lap(ring, turn))
-    return stage_of(ring, turn)
+def wait_ready(pipe: Value, turn: Value) -> Value:
+    mbarrier.wait(pipe.ready.index(stage_of(pipe, turn)), _phase(pipe, turn))
+    return stage_of(pipe, turn)
 
 
 @gluon.jit
-def ready_when_copied(ring: Value, turn: Value) -> None:
+def ready_when_copied(pipe: Value, turn: Value) -> None:
     """Counts as one filler for each thread."""
-    async_copy.mbarrier_arrive(ring.ready.index(stage_of(ring, turn)), increment_count=False)
+    async_copy.mbarrier_arrive(pipe.ready.index(stage_of(pipe, turn)), increment_count=False)
 
 
 @gluon.jit
-def mark_ready(ring: Value, turn: Value) -> None:
+def mark_ready(pipe: Value, turn: Value) -> None:
     """Counts as one filler, once the whole warp group has got here."""
     group_barrier()
-    mbarrier.arrive(ring.ready.index(stage_of(ring, turn)))
+    mbarrier.arrive(pipe.ready.index(stage_of(pipe, turn)))
 
 
 @gluon.jit
-def mark_ready_when_copied(ring: Value, turn: Value) -> None:
+def mark_ready_when_copied(pipe: Value, turn: Value) -> None:
     """Counts as one filler, once every thread's copies have landed."""
-    async_copy.mbarrier_arrive(ring.ready.index(stage_of(ring, turn)), increment_count=True)
-    mark_ready(ring, turn)
+    async_copy.mbarrier_arrive(pipe.ready.index(stage_of(pipe, turn)), increment_count=True)
+    mark_ready(pipe, turn)
 
 
 @gluon.jit
-def expect_bytes(ring: Value, turn: Value, BYTES: gl.constexpr) -> Value:
+def expect_bytes(pipe: Value, turn: Value, BYTES: gl.constexpr) -> Value:
     """Counts as one filler, once bulk copies have brought this much. Returns the barrier that they must name."""
-    ready = ring.ready.index(stage_of(ring, turn))
+    ready = pipe.ready.index(stage_of(pipe, turn))
     mbarrier.expect(ready, BYTES)
     return ready
 
 
 @gluon.jit
-def mark_free(ring: Value, turn: Value) -> None:
+def mark_free(pipe: Value, turn: Value) -> None:
     group_barrier()
-    mbarrier.arrive(ring.free.index(stage_of(ring, turn)))
+    mbarrier.arrive(pipe.free.index(stage_of(pipe, turn)))
 
 
 @gluon.jit
@@ -120,7 +120,7 @@ def copy_layout(dtype: Any, warps: Any = 4) -> Any:
 
 
 @gluon.constexpr_function
-def product_layout(columns: Any, depth: Any = 16) -> Any:
+def mma_layout(columns: Any, depth: Any = 16) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(columns, 256), depth])
 
 
@@ -179,18 +179,18 @@ def copy_spans(C: gl.constexpr, head: Value, tail: Value, stage: Value, rows: Va
 @gluon.jit
 def block_count(C: gl.constexpr, work: Value) -> Value:
     """At least one, so that rows with no keys take the common path."""
-    return gl.maximum((work.high - work.origin + C.tile.keys - 1) // C.tile.keys, 1)
+    return gl.maximum((work.high - work.origin + C.tile.block_n - 1) // C.tile.block_n, 1)
 
 
 @gluon.jit
 def _block_keys(P: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
-    return work.origin + block * C.tile.keys + rows_of(C.tile.keys, copy_layout(P.k.dtype.element_ty))
+    return work.origin + block * C.tile.block_n + rows_of(C.tile.block_n, copy_layout(P.k.dtype.element_ty))
 
 
 @gluon.jit
 def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
     """A block's table entries. Ask a block ahead, to hide the wait."""
-    start = work.origin + block * C.tile.keys
+    start = work.origin + block * C.tile.block_n
     if C.page_size == 0:
         entries = start
     elif C.tile_in_one_page:

@@ -112,14 +112,14 @@ UNBOUNDED = 2**30
 class Tile:
     """Launch settings."""
 
-    rows: int
-    keys: int
+    block_m: int
+    block_n: int
     warps: int
     stages: int
     splits: bool = True  # whether work comes as equal parts of the keys, or as whole tiles
     persistent: bool = False  # a program takes tile after tile
     prefetch_pages: bool = True
-    bulk_keys: int = 0  # keys in one copy of the bulk copy engine; 0 where it is not used
+    tma_keys: int = 0  # keys in one copy of the bulk copy engine; 0 where it is not used
     registers: int | None = None
     resident: int = 4  # the most programs worth running on one core
     columns: int = 0  # the combine kernel only
@@ -127,7 +127,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Facts:
+class KernelConfig:
     """What a kernel is compiled for. Nothing here depends on a length or the batch size, but for the tile."""
 
     tile: Tile
@@ -147,8 +147,8 @@ class Facts:
     packed_tokens: bool  # the 656-byte cache
     has_qv: bool
     sparse: bool
-    packed_q: bool
-    packed_k: bool
+    varlen_q: bool
+    varlen_k: bool
     has_seqused_q: bool
     has_seqused_k: bool
     has_batch_idx: bool
@@ -168,9 +168,9 @@ class Facts:
 
     @property
     def tile_in_one_page(self) -> bool:
-        return self.page_size > 0 and self.page_size % self.tile.keys == 0 and not (self.has_leftpad or self.sparse)
+        return self.page_size > 0 and self.page_size % self.tile.block_n == 0 and not (self.has_leftpad or self.sparse)
 
     @property
     def block_alignment(self) -> int:
         """Blocks of keys start on a multiple of this, so that no copy crosses a page."""
-        return self.tile.keys if self.tile_in_one_page else (self.page_size and self.tile.bulk_keys) or 1
+        return self.tile.block_n if self.tile_in_one_page else (self.page_size and self.tile.tma_keys) or 1

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn_hal.fallbacks.triton.kernels.arguments import PLAN_WIDTH, Value
-from attn_hal.fallbacks.triton.kernels.dependent_launch import wait_for_previous_kernel
-from attn_hal.fallbacks.triton.kernels.results import split_record
-from attn_hal.fallbacks.triton.kernels.sequence import block_origin, clamp, load_sequence, visible_keys
+from attn_hal.fallbacks.triton.common.arguments import PLAN_WIDTH, Value
+from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.common.results import split_record
+from attn_hal.fallbacks.triton.common.sequence import block_origin, clamp, load_sequence, visible_keys
 
 
 class Cursor(NamedTuple):
@@ -58,7 +58,7 @@ def _extent(S: Value, C: tl.constexpr, seq: Value) -> Value:
     low, _ = visible_keys(S, C, seq, seq.q_len * 0)
     _, high = visible_keys(S, C, seq, seq.q_len - 1)
     origin, rows = block_origin(C, low), seq.q_len * C.group
-    blocks = tl.maximum((high - origin + C.tile.keys - 1) // C.tile.keys, 1)
+    blocks = tl.maximum((high - origin + C.tile.block_n - 1) // C.tile.block_n, 1)
     return origin, low, high, tl.where((rows > 0) & (rows <= S.schedule.short_rows), blocks + S.schedule.overhead, 0)
 
 
@@ -146,14 +146,14 @@ def _next_segment(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
         index, start = position // plan.sequence_slots, cursor.start
 
     first_row = own_row + cursor.rows_done
-    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
-    high = tl.minimum(high, origin + tl.maximum(last - plan.overhead, 0) * C.tile.keys)
-    origin = tl.where(slot < 0, block_origin(C, low), origin + tl.maximum(first - plan.overhead, 0) * C.tile.keys)
+    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.block_m)
+    high = tl.minimum(high, origin + tl.maximum(last - plan.overhead, 0) * C.tile.block_n)
+    origin = tl.where(slot < 0, block_origin(C, low), origin + tl.maximum(first - plan.overhead, 0) * C.tile.block_n)
     exists = active & (first_row < rows)
     work = Work(exists, seq, kv_head, first_row, origin, low, high, shared_low, tl.minimum(shared_high, high), slot)
 
     # A sequence with more rows than expected takes several passes.
-    rows_done = cursor.rows_done + plan.row_tiles * C.tile.rows
+    rows_done = cursor.rows_done + plan.row_tiles * C.tile.block_m
     again = active & (own_row + rows_done < rows)
     index, start = tl.where(again, cursor.index, index), tl.where(again, cursor.start, start)
     position, rows_done = tl.where(again, cursor.position, position), tl.where(again, rows_done, 0)
@@ -180,13 +180,13 @@ def _split_program(S: Value, C: tl.constexpr) -> Value:
     """This program's part, KV head and first row. Programs that read the same tokens run side by side."""
     program = tl.program_id(0)
     tile, rest = program % S.schedule.row_tiles, program // S.schedule.row_tiles
-    return rest // C.kv_heads, rest % C.kv_heads, tile * C.tile.rows
+    return rest // C.kv_heads, rest % C.kv_heads, tile * C.tile.block_m
 
 
 @triton.jit
 def _first_tile(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
     """Leaves each packed sequence room for its tiles, and at most one more, with no prefix sum."""
-    return clamp(tl.load(P.cu_seqlens_q + index), 0, S.q_tokens) * C.group // C.tile.rows + index
+    return clamp(tl.load(P.cu_seqlens_q + index), 0, S.q_tokens) * C.group // C.tile.block_m + index
 
 
 @triton.jit
@@ -196,7 +196,7 @@ def locate_tile(P: Value, S: Value, C: tl.constexpr, tile: Value) -> Value:
     Within a sequence the last rows, which see the most keys, come first, for as many heads as fit in L2 together.
     """
     wanted = tile // C.kv_heads
-    if C.packed_q:
+    if C.varlen_q:
         index, above = tile * 0, S.sequences
         while above - index > 1:
             middle = (index + above) // 2
@@ -205,7 +205,7 @@ def locate_tile(P: Value, S: Value, C: tl.constexpr, tile: Value) -> Value:
         first = _first_tile(P, S, C, index)
         count = tl.maximum(_first_tile(P, S, C, index + 1) - first, 1)
     else:
-        count = ((1 if C.sparse else S.q_tokens) * C.group + C.tile.rows - 1) // C.tile.rows
+        count = ((1 if C.sparse else S.q_tokens) * C.group + C.tile.block_m - 1) // C.tile.block_m
         index = wanted // count
         first = index * count
     seq = load_sequence(P, S, C, index)
@@ -214,7 +214,7 @@ def locate_tile(P: Value, S: Value, C: tl.constexpr, tile: Value) -> Value:
     first_head = local // (count * together) * together
     together = clamp(C.kv_heads - first_head, 1, together)
     local -= first_head * count
-    row, rows = (count - 1 - local // together) * C.tile.rows, seq.q_len * C.group
+    row, rows = (count - 1 - local // together) * C.tile.block_m, seq.q_len * C.group
     exists = (wanted >= first) & (wanted < first + count) & (row < rows) & (rows > S.schedule.short_rows)
     return index, first_head + local % together, tl.where(exists, row, -1)
 
@@ -230,7 +230,7 @@ def tile_keys(S: Value, C: tl.constexpr, seq: Value, first_row: Value, ROWS: tl.
 @triton.jit
 def rows_work(S: Value, C: tl.constexpr, seq: Value, kv_head: Value, first_row: Value) -> Value:
     """A tile of rows against all its keys."""
-    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.rows)
+    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.block_m)
     origin, whole = block_origin(C, low), kv_head * 0 - 1
     return Work(first_row >= 0, seq, kv_head, first_row, origin, low, high, shared_low, shared_high, whole)
 

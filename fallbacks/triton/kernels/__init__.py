@@ -1,1 +1,0 @@
-"""Device code that every Triton backend compiles."""
