@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.sm90 import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from attn_hal.fallbacks.triton.common.arguments import PLAN_WIDTH, Value
 from attn_hal.fallbacks.triton.common.sequence import is_slot, load_pages, locate_keys

@@ -7,7 +7,7 @@ while the consumers finish the last.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.sm90 import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from attn_hal.fallbacks.triton.common.arguments import Value
 from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.sm90 import async_copy, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 from attn_hal.fallbacks.triton.common.arguments import Value
 from attn_hal.fallbacks.triton.common.sequence import load_pages, locate_keys

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.sm90 import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from attn_hal.fallbacks.triton.common.arguments import INF, Value
 from attn_hal.fallbacks.triton.common.fp8 import half_range_scale, to_float

@@ -8,7 +8,7 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.sm90 import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from attn_hal.fallbacks.triton.common.arguments import Value
 from attn_hal.fallbacks.triton.sm90.pipeline import mma_layout, operand_layout
