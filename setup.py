@@ -1,4 +1,4 @@
-"""Builds the CPU kernels and the shortcut for repeated calls. Without a C++17 compiler the install goes on."""
+"""Builds the CPU kernels and the fast path for repeated calls. Without a C++17 compiler the install goes on."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +41,7 @@ def extension(name: str, folder: str) -> Extension:
 setup(
     ext_modules=[
         extension(KERNELS, "fallbacks/native/csrc"),
-        extension("attn_hal.hal.shortcut._extension", "hal/shortcut/csrc"),
+        extension("attn_hal.hal.fastpath._extension", "hal/fastpath/csrc"),
     ],
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},

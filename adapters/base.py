@@ -15,7 +15,6 @@ from attn_hal.detect import DeviceInfo
 from attn_hal.hal.provider import Kernel, Planner, Provider
 from attn_hal.hal.request import Op, Request
 from attn_hal.hal.settings import device_info
-from attn_hal.hal.shortcut.recording import learning
 from attn_hal.hal.signature import Feature, Signature
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -31,7 +30,6 @@ class Route(Planner):
     modules: ClassVar[tuple[str, ...]]  # the first that exists is used
     distributions: ClassVar[tuple[str, ...]]  # whose metadata speaks for them
     binaries: ClassVar[tuple[str, ...]] = ()  # patterns that start beside the top-level package
-    recorded: ClassVar[bool] = False  # whether a repeated call may go straight to the ops that the wrapper called
 
     def __init__(self, device: DeviceInfo) -> None:
         self.device = device
@@ -53,9 +51,7 @@ class Route(Planner):
         """As `Planner.plan`."""
 
     def plan(self, request: Request) -> Kernel:
-        device = request.query.device
-        kernel = on_own_device(with_regular_strides(self.launcher(request), request), device)
-        return learning(kernel, device) if self.recorded else kernel
+        return on_own_device(with_regular_strides(self.launcher(request), request), request.query.device)
 
 
 class Adapter(Provider):

@@ -13,7 +13,6 @@ from torch import Tensor
 from attn_hal.adapters import repack
 from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import Request, last_row_capacity, table_row_capacity
-from attn_hal.hal.shortcut import recording
 
 T = TypeVar("T")
 Getter = Callable[[Any], Any]
@@ -46,8 +45,6 @@ class Constant(Generic[T]):
             return self._make()
         if stream not in self._by_stream:
             self._by_stream[stream] = self._make()
-        if (recorder := recording.active.get()) is not None:
-            recorder.lend(self._by_stream[stream])
         return self._by_stream[stream]
 
     def _for_graph(self) -> T:

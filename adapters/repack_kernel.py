@@ -9,11 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-from attn_hal.fallbacks.triton.cuda_launch import PackedLaunch
 from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, prepared
 from attn_hal.fallbacks.triton.target import target_of
-from attn_hal.hal.shortcut import recording
-from attn_hal.hal.shortcut.recipe import Recipe, Slot
 
 _BLOCK = tl.constexpr(512)
 _ANY_WORD = range(-(2**31), 2**31)
@@ -46,13 +43,4 @@ def in_one_launch(
         launch(stream, (given.data_ptr(), packed.data_ptr()))
         return packed
 
-    repack = on_stream(target, repack_on)
-    if not isinstance(launch, PackedLaunch):
-        return repack
-
-    def add_steps(recipe: Recipe, given: Slot) -> Slot:
-        packed = recipe.allocate(shape, dtype, given)
-        recipe.launch(launch.as_step((given, packed)))
-        return packed
-
-    return recording.opaque(repack, add_steps)
+    return on_stream(target, repack_on)

@@ -66,7 +66,6 @@ class _Fa3(_FlashAttention):
     features = fa3.FA3_FEATURES | {Feature.WINDOW}
     binaries = ("vllm/vllm_flash_attn/_vllm_fa3_C*.so",)
     wide_offsets = True
-    recorded = True
     generation = 3
     keywords = ("q_v", "window_size", *fa3.DESCALES, "num_splits", "out")
 

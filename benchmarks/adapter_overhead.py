@@ -1,7 +1,6 @@
-"""Host time that a call through attn_hal adds to a vendor's kernel. Needs an SM90 GPU, and vLLM or flash_mla.
+"""Host time that a call through attn_hal adds to a vendor's Python function. Needs an SM90 GPU, and vLLM or flash_mla.
 
-The vendor's Python function, and the torch op under it, get the very arguments that they get through the adapter.
-FlashMLA's dense decode is also timed reusing a plan, as the later layers of a model do when they call it directly.
+The function gets the very arguments that it gets through the adapter. The limit is 15 µs.
 """
 
 import functools
@@ -14,7 +13,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 import attn_hal
 from attn_hal.conformance import cases
@@ -37,42 +35,27 @@ _SPECS: dict[str, cases.Spec] = {
 _ENTRY_POINTS = ("flash_attn_varlen_func", "flash_mla_with_kvcache", "flash_mla_sparse_fwd")
 
 
-def first_seen(run: Run, find: Callable[[FrameType], Any]) -> Any:
-    """What `find` makes of the first Python call, during `run`, that it makes anything of."""
+def vendor_call(ours: Run) -> Run:
+    """The call of the vendor's function that `ours` makes."""
     seen = []
-    sys.setprofile(lambda frame, event, _: seen.append(find(frame)) if event == "call" else None)
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        code, home = frame.f_code, frame.f_globals
+        if event == "call" and code.co_name in _ENTRY_POINTS and not home["__name__"].startswith("attn_hal"):
+            given = {name: frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
+            seen.append((home[code.co_name], given))
+
+    sys.setprofile(watch)
     try:
-        run()
+        ours()
     finally:
         sys.setprofile(None)
-    return next(filter(None, seen), None)
-
-
-def vendor_function(frame: FrameType) -> tuple[Callable[..., Any], dict[str, Any]] | None:
-    code, home = frame.f_code, frame.f_globals
-    if code.co_name not in _ENTRY_POINTS or home["__name__"].startswith("attn_hal"):
-        return None
-    return home[code.co_name], {name: frame.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
-
-
-def vendor_op(frame: FrameType) -> Run | None:
-    op = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
-    if not isinstance(op, OpOverloadPacket | OpOverload) or str(op).startswith("aten"):
-        return None
-    return functools.partial(op, *frame.f_locals["args"], **frame.f_locals["kwargs"])
-
-
-def contenders(ours: Run) -> dict[str, Run]:
-    """`ours` must not have run yet: later calls don't enter the vendor's Python. Some builds have no op."""
-    function, given = first_seen(ours, vendor_function)
+    function, given = seen[0]
     arguments = list(given.values())
-    planned = functools.partial(function, *arguments)
-    runs = {"attn_hal": ours, "function": planned, "op": first_seen(planned, vendor_op)}
     if "tile_scheduler_metadata" in given and given["indices"] is None:
-        plan = type(given["tile_scheduler_metadata"])
-        runs["function"] = lambda: function(*arguments[:5], plan(), *arguments[6:])
-        runs["op"], runs["op, reusing a plan"] = first_seen(runs["function"], vendor_op), runs["op"]
-    return {name: run for name, run in runs.items() if run is not None}
+        plan = type(given["tile_scheduler_metadata"])  # Dense MLA plans in each call, since a plan may be stale.
+        return lambda: function(*arguments[:5], plan(), *arguments[6:])
+    return functools.partial(function, *arguments)
 
 
 def microseconds(runs: dict[str, Run]) -> dict[str, float]:
@@ -96,10 +79,10 @@ def main() -> None:
             with attn_hal.use(provider):
                 if attn_hal.explain(call.callable, **call.arguments).provider is None:
                     continue
-                times = microseconds(contenders(functools.partial(call.callable, **call.arguments)))
-            bare = "op" if "op" in times else "function"
-            cells = ", ".join(f"{name} {value:.1f}" for name, value in times.items())
-            print(f"{provider}, {label}: adds {times['attn_hal'] - times[bare]:.1f} to the {bare} (µs: {cells})")
+                ours = functools.partial(call.callable, **call.arguments)
+                times = microseconds({"ours": ours, "vendor": vendor_call(ours)})
+            added = times["ours"] - times["vendor"]
+            print(f"{provider}, {label}: adds {added:.1f} µs to the function's {times['vendor']:.1f}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def dispatch(
     if traceable and is_compiling():
         return dispatch_compiled(kind(*fields))
     policy = current.get()
-    return policy.shortcuts.serve(fields) or _serve_in_python(tuple.__new__(kind, fields), policy)
+    return policy.fastpath.serve(fields) or _serve_in_python(tuple.__new__(kind, fields), policy)
 
 
 def _serve_in_python(request: Request | MergeRequest, policy: Policy) -> tuple[Any, ...]:
@@ -74,7 +74,7 @@ def _prepare(request: Request | MergeRequest, tensors: int, policy: Policy, key:
     if isinstance(request, Request) and request.out is not None:
         kernel = _filling_out(kernel)
     # Remembering FA4's callbacks would keep the caller's tensors alive.
-    if key is not None and not signature.features & FA4_FEATURES and not policy.shortcuts.remember(request, kernel):
+    if key is not None and not signature.features & FA4_FEATURES and not policy.fastpath.remember(request, kernel):
         if len(policy.kernels) >= _MAX_KEYS:
             policy.kernels.clear()
         policy.kernels[key] = (matcher(request, tensors), kernel), *policy.kernels.get(key, ())[: _MAX_PER_KEY - 1]

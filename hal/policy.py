@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attn_hal.hal import registry
+from attn_hal.hal.fastpath.table import FastPath
 from attn_hal.hal.provider import Kernel, Planner, Provider
 from attn_hal.hal.request import FLASH_MLA_OPS, Op
 from attn_hal.hal.settings import require_known, settings, split_names
-from attn_hal.hal.shortcut.table import Shortcuts
 from attn_hal.hal.signature import Signature
 
 
@@ -24,7 +24,7 @@ class Policy:
     explaining: bool = False
     choices: dict[Signature, tuple[Provider, Kernel | Planner]] = field(default_factory=dict)
     kernels: dict[Hashable, tuple[tuple[Callable[[Any], bool], Kernel], ...]] = field(default_factory=dict)
-    shortcuts: Shortcuts = field(default_factory=Shortcuts)
+    fastpath: FastPath = field(default_factory=FastPath)
 
     @property
     def batch_invariant(self) -> bool:

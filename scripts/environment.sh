@@ -34,4 +34,4 @@ if [[ ! -x $venv/bin/pip ]]; then
 fi
 export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 when_stale install_requirements requirements-dev.txt requirements-triton.txt
-when_stale install_project pyproject.toml setup.py fallbacks/native/csrc hal/shortcut/csrc
+when_stale install_project pyproject.toml setup.py fallbacks/native/csrc hal/fastpath/csrc

@@ -12,7 +12,7 @@ import attn_hal
 from attn_hal.conformance import Merge
 from attn_hal.detect import probe
 from attn_hal.hal import registry
-from attn_hal.hal.shortcut.extension import load as load_shortcut
+from attn_hal.hal.fastpath.extension import load as load_fastpath
 
 OWN_PROVIDERS = ("torch", "native", "triton")
 _DEVICE_MARKERS = {
@@ -53,8 +53,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if path := os.environ.get("ATTN_HAL_TEST_SHORTCUT"):  # ci/sanitize's own build.
-        spec = importlib.util.spec_from_file_location("attn_hal.hal.shortcut._extension", path)
+    if path := os.environ.get("ATTN_HAL_TEST_FASTPATH"):  # ci/sanitize's own build.
+        spec = importlib.util.spec_from_file_location("attn_hal.hal.fastpath._extension", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     for name, (reason, _) in _DEVICE_MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
@@ -134,10 +134,10 @@ def gpu_target(request):
 
 
 @pytest.fixture
-def shortcut(pytestconfig):
+def extension(pytestconfig):
     """The C++ extension for repeated calls."""
-    if isinstance(loaded := load_shortcut(), str):
-        missing(pytestconfig, "shortcut", f"the shortcut is off: {loaded}")
+    if isinstance(loaded := load_fastpath(), str):
+        missing(pytestconfig, "shortcut", f"the fast path is off: {loaded}")
     return loaded
 
 

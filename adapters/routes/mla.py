@@ -32,7 +32,6 @@ class FlashMla(Route):
         Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL, Feature.LSE, Feature.LOG2, Feature.SINKS,
         Feature.TOPK_LENGTH, Feature.PACKED_FP8_KV, Feature.FP8_KV, Feature.K_DESCALE,
     })  # fmt: skip
-    recorded = True
     always_log2: ClassVar[bool] = False  # whether sparse prefill stayed in base 2 after it gained attn_sink
 
     def __init__(self, device: DeviceInfo) -> None:

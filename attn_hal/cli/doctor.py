@@ -18,9 +18,9 @@ from attn_hal.conformance import Merge, cases
 from attn_hal.detect import visible_devices
 from attn_hal.hal import registry
 from attn_hal.hal.dispatch import explain
+from attn_hal.hal.fastpath.extension import load as load_fastpath
 from attn_hal.hal.resolver import DISABLED, obstacle_of
 from attn_hal.hal.settings import VARIABLES, device_info, settings
-from attn_hal.hal.shortcut.extension import load as load_shortcut
 
 # As SGLang calls them for a Llama-shaped or a DeepSeek-shaped model.
 _DECODE = replace(cases.DECODE, heads=32, kv_heads=8, dim=128, k_lens=(9, 1, 20), page_size=1, lse=False)
@@ -54,7 +54,7 @@ def doctor(devices: Devices = None, as_json: AsJson = False) -> None:
         },
         "settings": {name: value for name, value in sorted(os.environ.items()) if name.startswith("ATTN_HAL_")},
         "notes": _notes(),
-        "shortcut": reason if isinstance(reason := load_shortcut(), str) else _READY,
+        "shortcut": reason if isinstance(reason := load_fastpath(), str) else _READY,
         "devices": [_describe(device) | _examine(device) if device in examined else _describe(device)
                     for device in (examined if devices else visible_devices())],
     }  # fmt: skip
@@ -104,7 +104,7 @@ def _print(report: dict[str, Any]) -> None:
     console.print(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
     for line in [*(f"{name}={value}" for name, value in report["settings"].items()), *report["notes"]]:
         console.print(line, soft_wrap=True)
-    console.print(f"C++ shortcut for repeated calls: {report['shortcut']}", soft_wrap=True)
+    console.print(f"C++ fast path for repeated calls: {report['shortcut']}", soft_wrap=True)
     for device in report["devices"]:
         facts = [device["kind"], device["arch"], f"{device['cores']} cores"]
         facts += [f"{device['shared_memory'] // 1024} KiB shared memory"] * bool(device["shared_memory"])

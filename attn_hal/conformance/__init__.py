@@ -38,10 +38,6 @@ def run_case(case: Case, provider: str, device: torch.device | str = "cpu") -> O
     call = case.spec.build(device)
     with use(provider):
         try:
-            if torch.device(device).type == "cuda":
-                # A vendor's first call runs in Python, its second may be recorded, and the third follows that.
-                verify(call.clone(), case.strict)
-                call.clone().run()
             out = verify(call, case.strict)[0]
         except UnsupportedError as error:
             return Outcome("refused", "; ".join(error.refusals.get(provider, [str(error)])))

@@ -11,8 +11,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from attn_hal.hal.shortcut.recipe import Launch, Pointer, Slot
-
 # A kernel that builds descriptors for the bulk copy engine keeps them here in the call's scratch memory, which is the
 # last of its pointers.
 DESCRIPTORS_AT = 128
@@ -98,11 +96,12 @@ class PackedLaunch:
         if refused:  # Triton's launcher gives a new thread its context, and words any other error.
             self._launch(self._programs, stream, pointers, self._sizes, None)
 
-    def as_step(self, slots: Sequence[Slot | None]) -> Launch:
-        """The same launch in a recipe, on the tensors in these slots."""
-        pointers = [Pointer(8 * place, slot) for place, slot in enumerate(slots) if slot is not None]
-        if self._launch.describes and slots[-1] is not None:
-            pointers.append(Pointer(self._descriptors_at, slots[-1], DESCRIPTORS_AT))
-        launcher = ctypes.cast(_driver_launch(), ctypes.c_void_p).value
-        assert launcher is not None
-        return Launch(launcher, self._launch.kernel.function, bytes(self._config), self._template, pointers, self)
+    def packed(self) -> bytes:
+        """The same launch for the fast path."""
+        descriptors_at = self._descriptors_at * self._launch.describes
+        rest = struct.pack("PII", self._launch.kernel.function, descriptors_at, DESCRIPTORS_AT)
+        return bytes(self._config) + rest + self._template
+
+
+def launch_address() -> int:
+    return ctypes.cast(_driver_launch(), ctypes.c_void_p).value or 0

@@ -1,20 +1,18 @@
 """The per-call path: allocate the results, gather the pointers, launch."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
 from attn_hal.fallbacks.triton.common.arguments import Sizes
-from attn_hal.fallbacks.triton.cuda_launch import PackedLaunch
+from attn_hal.fallbacks.triton.cuda_launch import PackedLaunch, launch_address
 from attn_hal.fallbacks.triton.program import Launch, on_stream, prepared
 from attn_hal.fallbacks.triton.sizes import input_getter, input_positions
 from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal.fastpath.runner import Operand, runner
 from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import Op, Request
-from attn_hal.hal.shortcut.extension import Extension, extension
-from attn_hal.hal.shortcut.recipe import Recipe
-from attn_hal.hal.shortcut.runner import runner
 
 
 class Step(NamedTuple):
@@ -70,30 +68,14 @@ def launching(steps: Sequence[Step], example: Request, target: Target) -> Kernel
                 release(scratch)
         return (out, max_logits, lse) if wants_max_logits else (out, lse)
 
-    kernel, loaded = on_stream(target, run), extension()
+    kernel = on_stream(target, run)
     packed = [launch for launch in launches if isinstance(launch, PackedLaunch)]
-    if loaded is None or clears or not packed:
+    if clears or not packed:
         return kernel
-    fast = runner(loaded, kernel, device)
-    fast.add(_recipe(loaded, packed, example, scratch_bytes), None)
-    return cast(Kernel, fast)
-
-
-def _recipe(loaded: Extension, launches: Sequence[PackedLaunch], example: Request, scratch_bytes: int) -> Recipe:
-    """What `launching` does in Python, for a call whose results need no clearing."""
-    recipe = Recipe(loaded)
-    inputs = [None if example[place] is None else recipe.field(place) for place in input_positions(example.op)]
-    beside = next(slot for slot in inputs if slot is not None)
-    if example.has_plain_out:
-        out = recipe.field(Request._fields.index("out"))
-    else:
-        out = recipe.allocate(example.out_shape, example.out_dtype, beside)
-    lse, max_logits = (
-        recipe.allocate(example.lse_shape, torch.float32, beside) if wanted else None
-        for wanted in (example.return_lse, example.op is Op.SPARSE_PREFILL)
-    )
-    scratch = recipe.allocate((scratch_bytes,), torch.uint8, beside) if scratch_bytes else None
-    for launch in launches:
-        recipe.launch(launch.as_step((*inputs, out, lse, max_logits, scratch)))
-    recipe.results = (out, lse) if max_logits is None else (out, max_logits, lse)
-    return recipe
+    operands: list[Operand] = [*input_positions(example.op)]
+    out_at = len(operands)
+    operands.append(Request._fields.index("out") if writes_callers_out else (out_shape, out_dtype))
+    operands += [(lse_shape, torch.float32) if wanted else None for wanted in (wants_lse, wants_max_logits)]
+    operands.append(((scratch_bytes,), torch.uint8) if scratch_bytes else None)
+    results = (out_at, out_at + 2, out_at + 1) if wants_max_logits else (out_at, out_at + 1)
+    return runner(kernel, device.index, launch_address(), operands, results, [each.packed() for each in packed])

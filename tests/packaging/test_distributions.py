@@ -65,7 +65,7 @@ import torch, attn_hal
 q = torch.ones(1, 1, 2, 16)
 print(attn_hal.__file__, attn_hal.flash_attn.flash_attn_with_kvcache(q, q, 3 * q).mean().item())
 print(attn_hal.explain(attn_hal.flash_attn.flash_attn_with_kvcache, q, q, q))
-from attn_hal.hal.shortcut.extension import load
+from attn_hal.hal.fastpath.extension import load
 print("shortcut:", load())
 """
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)

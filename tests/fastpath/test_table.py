@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from attn_hal.hal.fastpath.extension import _load, load
+from attn_hal.hal.fastpath.table import FastPath
 from attn_hal.hal.request import MergeRequest, Op, Request
-from attn_hal.hal.shortcut.extension import _load, load
-from attn_hal.hal.shortcut.table import Shortcuts
 
-pytestmark = pytest.mark.usefixtures("shortcut")
+pytestmark = pytest.mark.usefixtures("extension")
 
 
 def _table(rows=3, columns=4, device="cpu"):
@@ -26,9 +26,9 @@ def _request(device="cpu", **changes):
 
 
 def _knowing(request):
-    shortcuts = Shortcuts()
-    assert shortcuts.remember(request, lambda each: (each,))
-    return shortcuts
+    fastpath = FastPath()
+    assert fastpath.remember(request, lambda each: (each,))
+    return fastpath
 
 
 class Subclass(torch.Tensor):
@@ -61,8 +61,8 @@ OTHERS = {
 
 
 def test_other_tensors_of_one_geometry_reach_the_kernel_as_a_request():
-    shortcuts, later = _knowing(_request()), _request(page_table=torch.ones(13, dtype=torch.int32)[1:].view(3, 4))
-    (given,) = shortcuts.serve(tuple(later))
+    fastpath, later = _knowing(_request()), _request(page_table=torch.ones(13, dtype=torch.int32)[1:].view(3, 4))
+    (given,) = fastpath.serve(tuple(later))
     assert type(given) is Request and all(a is b for a, b in zip(given, later, strict=True))
 
 
@@ -74,17 +74,17 @@ def test_any_other_difference_is_another_request(name, capfd):
 
 def test_a_tensor_whose_memory_was_freed_is_another_request():
     request = _request()
-    shortcuts = _knowing(request)
+    fastpath = _knowing(request)
     request.k.untyped_storage().resize_(0)
-    assert shortcuts.serve(request) is None
+    assert fastpath.serve(request) is None
 
 
 def test_a_parameter_is_served_only_where_no_gradient_is_tracked():
     request = _request(sinks=torch.nn.Parameter(torch.zeros(4)))
     with torch.no_grad():
-        shortcuts = _knowing(request)
-        assert shortcuts.serve(request)
-    assert shortcuts.serve(request) is None
+        fastpath = _knowing(request)
+        assert fastpath.serve(request)
+    assert fastpath.serve(request) is None
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -92,46 +92,46 @@ def test_the_end_of_a_narrow_tables_storage_counts_on_an_accelerator(rows):
     def narrow(stored_rows):
         return _request("meta", page_table=_table(stored_rows, 50, "meta")[:rows, :1])
 
-    shortcuts = _knowing(narrow(5))
-    assert shortcuts.serve(narrow(5)) and shortcuts.serve(narrow(4)) is None
+    fastpath = _knowing(narrow(5))
+    assert fastpath.serve(narrow(5)) and fastpath.serve(narrow(4)) is None
 
 
 def test_what_only_python_can_compare_is_left_to_it():
     v, s = torch.zeros(1, 1, 8), torch.zeros(1, 1)
     requests = [_request(softmax_scale=torch.tensor(0.5)), _request(score_mod=abs), _request(**OTHERS["subclass"]())]
-    assert not any(Shortcuts().remember(each, abs) for each in (*requests, MergeRequest(v, s, v, s, v, s, True)))
+    assert not any(FastPath().remember(each, abs) for each in (*requests, MergeRequest(v, s, v, s, v, s, True)))
 
 
 def test_it_keeps_no_tensor_and_a_bounded_number_of_kernels():
     def kernel(request):
         return (1,)
 
-    shortcuts, request = Shortcuts(), _request()
-    shortcuts.remember(request, kernel)
-    shortcuts.serve(request)
+    fastpath, request = FastPath(), _request()
+    fastpath.remember(request, kernel)
+    fastpath.serve(request)
     q, first = weakref.ref(request.q), weakref.ref(kernel)
     del request, kernel
     assert q() is None and first() is not None
     other = _request()
     for tokens in range(2, 1100):
-        shortcuts.remember(other._replace(max_seqlen_q=tokens), abs)
+        fastpath.remember(other._replace(max_seqlen_q=tokens), abs)
     gc.collect()
     assert first() is None
 
 
 def test_a_kernels_error_reaches_the_caller():
-    shortcuts, request = Shortcuts(), _request()
-    shortcuts.remember(request, lambda each: 1 / 0)
+    fastpath, request = FastPath(), _request()
+    fastpath.remember(request, lambda each: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        shortcuts.serve(request)
+        fastpath.serve(request)
 
 
 def test_the_setting_turns_it_off(process):
     process.set(NO_SHORTCUT="yes")
-    assert "ATTN_HAL_NO_SHORTCUT" in load() and not Shortcuts().remember(_request(), abs)
+    assert "ATTN_HAL_NO_SHORTCUT" in load() and not FastPath().remember(_request(), abs)
 
 
-def test_it_loads_from_several_threads_under_any_mode(shortcut):
+def test_it_loads_from_several_threads_under_any_mode(extension):
     def first_call(_):
         start.wait()
         with torch.inference_mode(), torch.device("meta"), FakeTensorMode():
@@ -140,4 +140,4 @@ def test_it_loads_from_several_threads_under_any_mode(shortcut):
     start = threading.Barrier(4, timeout=60)
     _load.cache_clear()
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(first_call, range(4))) == [shortcut] * 4
+        assert list(pool.map(first_call, range(4))) == [extension] * 4

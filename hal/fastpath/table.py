@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+from attn_hal.hal.fastpath.extension import extension
 from attn_hal.hal.geometry import ALIGNMENT_MATTERS
 from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import REQUEST_TENSORS, MergeRequest, Request
-from attn_hal.hal.shortcut.extension import extension
 
 _CAPACITY = 1024
 _ALIGNED = sum(1 << position for position, name in enumerate(Request._fields) if name in ALIGNMENT_MATTERS)
 
 
-class Shortcuts:
+class FastPath:
     # Takes a request's fields, and gives its kernel's results, or None if it has not been remembered.
     serve: Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
 

@@ -5,9 +5,9 @@ namespace attn_hal {
 namespace {
 
 // Raised with each change to what Python passes here, so that a stale build is not used.
-constexpr int kInterface = 1;
+constexpr int kInterface = 2;
 
-// Takes a function from a symbol's name to its address, the two offsets, and the four types.
+// Takes a function from a symbol's name to its address, the two offsets, the four types, and a tensor of each dtype.
 PyObject* connect(PyObject*, PyObject* given) {
   return guarded([&] {
     const std::vector<Object> arguments = Object::share(given).items();
@@ -25,16 +25,9 @@ PyObject* connect(PyObject*, PyObject* given) {
     find(found->dtype, "aoti_torch_get_dtype");
     find(found->device_type, "aoti_torch_get_device_type");
     find(found->device_index, "aoti_torch_get_device_index");
-    find(found->new_handle, "aoti_torch_new_tensor_handle");
     find(found->delete_handle, "aoti_torch_delete_tensor_object");
     find(found->grad_is_enabled, "aoti_torch_grad_mode_is_enabled");
     find(found->empty, "aoti_torch_empty_strided");
-    find(found->view, "aoti_torch__reinterpret_tensor");
-    find(found->copy, "aoti_torch_copy_");
-    find(found->call, "torch_call_dispatcher");
-    find(found->list_size, "torch_list_size");
-    find(found->list_item, "torch_list_get_item");
-    find(found->delete_list, "torch_delete_list");
     find(found->to_python, "_Z16THPVariable_WrapRKN2at10TensorBaseE");  // THPVariable_Wrap(const at::TensorBase&)
     const auto code = [&](const char* name) {
       int32_t (*get)();
@@ -49,6 +42,9 @@ PyObject* connect(PyObject*, PyObject* given) {
     found->parameter_type = arguments.at(4);
     found->request_type = arguments.at(5);
     found->op_type = arguments.at(6);
+    for (const Object& sample : arguments.at(7).items()) {
+      found->dtypes.emplace_back(sample.attribute("dtype"), ask(found->dtype, found->handle_of(sample.get())));
+    }
     found->requires_grad = Object::steal(PyUnicode_InternFromString("requires_grad"));
     torch = found.release();
     return Object::share(Py_None);
@@ -65,24 +61,15 @@ PyObject* remember(PyObject* self, PyObject* arguments) {
   return guarded([&] { return Object::steal(PyBool_FromLong(Boxed<Table>::of(self).remember(request, kernel))); });
 }
 
-PyObject* add(PyObject* self, PyObject* arguments) {
-  PyObject *recipe, *stream;
-  if (!PyArg_UnpackTuple(arguments, "add", 2, 2, &recipe, &stream)) return nullptr;
-  return guarded([&] {
-    Boxed<Runner>::of(self).add(Object::share(recipe), Object::share(stream));
-    return Object::share(Py_None);
-  });
-}
-
 PyObject* run(PyObject* self, PyObject* arguments, PyObject*) {
   PyObject* request;
   if (!PyArg_ParseTuple(arguments, "O!", &PyTuple_Type, &request)) return nullptr;
-  return guarded([&] { return Boxed<Runner>::of(self).run(self, request); });
+  return guarded([&] { return Boxed<Runner>::of(self).run(request); });
 }
 
 PyMethodDef functions[] = {{"connect", connect, METH_VARARGS, nullptr}, {}};
 PyMethodDef table_methods[] = {{"serve", serve, METH_O, nullptr}, {"remember", remember, METH_VARARGS, nullptr}, {}};
-PyMethodDef runner_methods[] = {{"add", add, METH_VARARGS, nullptr}, {}};
+PyMethodDef runner_methods[] = {{}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_extension", nullptr, -1, functions};
 
 }  // namespace
@@ -92,8 +79,8 @@ PyMODINIT_FUNC PyInit__extension() {
   using namespace attn_hal;
   return guarded([] {
     Object module = Object::steal(PyModule_Create(&definition));
-    Boxed<Table>::add_to(module.get(), "attn_hal.hal.shortcut._extension.Table", table_methods);
-    Boxed<Runner>::add_to(module.get(), "attn_hal.hal.shortcut._extension.Runner", runner_methods, run);
+    Boxed<Table>::add_to(module.get(), "attn_hal.hal.fastpath._extension.Table", table_methods);
+    Boxed<Runner>::add_to(module.get(), "attn_hal.hal.fastpath._extension.Runner", runner_methods, run);
     if (PyModule_AddIntConstant(module.get(), "INTERFACE", kInterface)) throw PythonError{};
     return module;
   });

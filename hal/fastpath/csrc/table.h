@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <deque>
 #include <unordered_map>
 
 #include "runner.h"
@@ -48,7 +49,7 @@ class Table {
     const Entry* const entry = describe(request, print) ? find(print) : nullptr;
     if (!entry) return Object::share(Py_None);
     const Object kernel = entry->kernel;  // Another thread may clear the table while it runs.
-    if (Py_TYPE(kernel.get()) == Boxed<Runner>::type) return Boxed<Runner>::of(kernel.get()).run(kernel.get(), request);
+    if (Py_TYPE(kernel.get()) == Boxed<Runner>::type) return Boxed<Runner>::of(kernel.get()).run(request);
     return kernel(torch->as_request(request).get());
   }
 
@@ -61,9 +62,9 @@ class Table {
     }
     Fingerprint print;
     if (!describe(request, print)) return false;
-    decltype(entries_) forgotten;  // Freeing a kernel can run any Python, so it waits until the table is whole again.
-    if (entries_.size() >= capacity_) entries_.swap(forgotten);
-    if (!find(print)) entries_.emplace(print.hash(), Entry{{print.begin(), print.end()}, Object::share(kernel)});
+    if (find(print)) return true;
+    ages_.push_back(&*entries_.emplace(print.hash(), Entry{{print.begin(), print.end()}, Object::share(kernel)}));
+    if (ages_.size() > capacity_) forget_oldest();
     return true;
   }
 
@@ -81,6 +82,15 @@ class Table {
       if (std::equal(words.begin(), words.end(), print.begin(), print.end())) return &each->second;
     }
     return nullptr;
+  }
+
+  // One leaves as one comes, so no call pays for many, and Python's collector sees no growth.
+  void forget_oldest() {
+    auto oldest = entries_.equal_range(ages_.front()->first).first;
+    while (&*oldest != ages_.front()) ++oldest;
+    ages_.pop_front();
+    // Freeing a kernel can run any Python, so it waits until the table is whole again.
+    const auto forgotten = entries_.extract(oldest);
   }
 
   bool is_request(PyObject* request) const { return PyTuple_Check(request) && PyTuple_Size(request) == fields_; }
@@ -154,6 +164,7 @@ class Table {
   const size_t capacity_;
   std::vector<uint64_t> dense_keys_;  // Those of the tensors that have passed validation.
   std::unordered_multimap<uint64_t, Entry> entries_;
+  std::deque<const std::pair<const uint64_t, Entry>*> ages_;
 };
 
 }  // namespace attn_hal

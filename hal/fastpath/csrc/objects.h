@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <new>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -70,11 +71,11 @@ class Object {
     return values;
   }
 
-  std::vector<char> bytes() const {
+  std::string_view bytes() const {
     char* data;
     Py_ssize_t size;
     if (PyBytes_AsStringAndSize(object_, &data, &size)) throw PythonError{};
-    return {data, data + size};
+    return {data, static_cast<size_t>(size)};
   }
 
  private:

@@ -18,23 +18,24 @@ struct Torch {
   Getter<int64_t> dim, storage_bytes, storage_offset;
   Getter<int64_t*> sizes, strides;
   Getter<int32_t> dtype, device_type, device_index;
-  Getter<Handle> new_handle;
   int (*delete_handle)(Handle);
   bool (*grad_is_enabled)();
   int (*empty)(int64_t dim, const int64_t* sizes, const int64_t* strides, int32_t dtype, int32_t device_type,
                int32_t device_index, Handle*);
-  int (*view)(Handle, int64_t dim, const int64_t* sizes, const int64_t* strides, int64_t offset, Handle*);
-  int (*copy)(Handle to, Handle from, int32_t non_blocking);
-  int (*call)(const char* name, const char* overload, uint64_t* stack, uint64_t abi);
-  int (*list_size)(void* list, size_t*);
-  int (*list_item)(void* list, size_t index, uint64_t*);
-  int (*delete_list)(void* list);
   PyObject* (*to_python)(Handle);
   int32_t cpu, int32, uint8;  // Its codes for a device type and two dtypes.
 
   size_t handle_offset;  // In a Python tensor.
   size_t keys_offset;    // Of the dispatch keys, in a TensorImpl.
   Object tensor_type, parameter_type, request_type, op_type, requires_grad;
+  std::vector<std::pair<Object, int32_t>> dtypes;  // Those that a result may have, with their codes.
+
+  int32_t dtype_code(PyObject* given) const {
+    for (const auto& [known, code] : dtypes) {
+      if (known.get() == given) return code;
+    }
+    raise(PyExc_TypeError, "no result has this dtype");
+  }
 
   // It is borrowed from the object. Null for anything else, subclasses included.
   Handle handle_of(PyObject* object) const {
