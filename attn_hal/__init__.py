@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attn_hal import flash_attn, flash_mla
     from attn_hal.distributed import merge_across_ranks
-    from attn_hal.dropin import install
+    from attn_hal.engines.install import install
     from attn_hal.hal.dispatch import explain
     from attn_hal.hal.errors import UnsupportedError
     from attn_hal.hal.policy import use
@@ -36,7 +36,7 @@ _SUBMODULES = ("flash_attn", "flash_mla", "transformers")
 _HOMES = {
     "UnsupportedError": "hal.errors",
     "explain": "hal.dispatch",
-    "install": "dropin",
+    "install": "engines.install",
     "merge_across_ranks": "distributed",
     "merge_state": "merge",
     "merge_state_v2": "merge",

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from attn_hal.dropin import python_path_that_installs
+from attn_hal.engines.install import python_path_that_installs
 
 # As a shell reports them.
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127

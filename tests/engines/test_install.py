@@ -172,7 +172,7 @@ def test_a_release_that_moved_what_we_patch_is_named(tmp_path):
         from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
         assert set(ATTENTION_BACKENDS) == {"fa3", "attn_hal_mla", "dcu_mla"}
         with pytest.raises(attn_hal.UnsupportedError, match="cannot hook SGLang 7.7"):
-            attn_hal.sglang.hooks.require_mla_hooks()
+            attn_hal.engines.sglang.hooks.require_mla_hooks()
     """
     warnings = python(tmp_path, code).stderr
     assert "cannot hook SGLang 7.7: sglang.srt.server_args.ATTENTION_BACKEND_CHOICES is not there" in warnings

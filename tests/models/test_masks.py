@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import attn_hal
-from attn_hal.transformers import spans
-from attn_hal.transformers.attention import attend
-from attn_hal.transformers.masks import make_mask
+from attn_hal.engines.transformers import spans
+from attn_hal.engines.transformers.attention import attend
+from attn_hal.engines.transformers.masks import make_mask
 
 LAYER = torch.nn.Identity()
 

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 import types
 
-from attn_hal.dropin.after_import import after_import
+from attn_hal.engines.dropin.after_import import after_import
 
 
 class _WithAnyConstant(type):

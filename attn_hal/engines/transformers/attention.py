@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_hal.engines.transformers.masks import layer_mask
 from attn_hal.flash_attn import flash_attn_with_kvcache
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.transformers.masks import layer_mask
 
 # Models hand their own keywords down to every layer. These are known to leave the scores alone.
 _NOT_FOR_ATTENTION = frozenset({

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
+from attn_hal.engines.transformers.spans import SpanMask, span_mask
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.transformers.spans import SpanMask, span_mask
 
 
 def make_mask(

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import attn_hal
-from attn_hal.dropin.rebind import rebind_in_sglang
+from attn_hal.engines.dropin.rebind import rebind_in_sglang
+from attn_hal.hal.errors import UnsupportedError
 
 MLA_BACKEND_NAMES = ("attn_hal_mla", "dcu_mla")
 _TESTED_RELEASES = "0.5.4 and 1.0.1"
@@ -30,7 +30,8 @@ class Hook:
 
 
 def _mla_backend() -> Any:
-    return importlib.import_module("attn_hal.sglang.mla_backend")
+    require_mla_hooks()
+    return importlib.import_module("attn_hal.engines.sglang.mla_backend")
 
 
 def _replace(module: ModuleType, old: Any, new: Any) -> None:
@@ -89,11 +90,11 @@ def _support_fa3_everywhere(module: Any, is_supported: Any) -> None:
 
 
 def _supply_merge(module: Any, _: Any) -> None:
-    module.merge_state_v2 = attn_hal.merge_state_v2
+    module.merge_state_v2 = importlib.import_module("attn_hal.merge").merge_state_v2
 
 
 def _replace_merge(module: Any, merge: Any) -> None:
-    _replace(module, merge, attn_hal.merge_state_v2)
+    _replace(module, merge, importlib.import_module("attn_hal.merge").merge_state_v2)
 
 
 def _avoid_triton_on_cpu(module: Any, support_triton: Any) -> None:
@@ -163,7 +164,7 @@ def require_mla_hooks() -> None:
     """Without its hooks the MLA backend could be handed a cache that was written without its scale."""
     for hook, failure in _failures.items():
         if hook.purpose == _MLA:
-            raise attn_hal.UnsupportedError(failure)
+            raise UnsupportedError(failure)
 
 
 def _version() -> str:

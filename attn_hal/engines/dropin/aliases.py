@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from attn_hal.adapters.packages import import_real, is_alias
-from attn_hal.dropin.after_import import spec_from_others
-from attn_hal.dropin.rebind import rebind_in_sglang
+from attn_hal.engines.dropin.after_import import spec_from_others
+from attn_hal.engines.dropin.rebind import rebind_in_sglang
 
 
 def _from(module: str, *names: str) -> dict[str, str]:
@@ -21,7 +21,7 @@ _MERGE = _from("merge", "merge_state", "merge_state_v2")
 _FLASH_ATTN = _from(
     "flash_attn", "flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata", "is_fa3_supported"
 )
-_FLASH_MLA = _from("dropin.vendor_spellings", "get_mla_decoding_metadata") | _from(
+_FLASH_MLA = _from("engines.dropin.vendor_spellings", "get_mla_decoding_metadata") | _from(
     "flash_mla",
     "FlashMLASchedMeta",
     "flash_mla_sparse_fwd",
@@ -37,7 +37,7 @@ _ALIASES = {
     "sgl_kernel.attention": _MERGE,
     "sgl_kernel.flash_attn": _FLASH_ATTN,
     "sgl_kernel.flash_mla": _FLASH_MLA
-    | {"flash_mla_sparse_fwd": "attn_hal.dropin.vendor_spellings:flash_mla_sparse_fwd_base2"},
+    | {"flash_mla_sparse_fwd": "attn_hal.engines.dropin.vendor_spellings:flash_mla_sparse_fwd_base2"},
     "sgl_fa3": _FLASH_ATTN,
     "flash_mla": _FLASH_MLA,
     "flash_mla.flash_mla_interface": _FLASH_MLA,

@@ -7,11 +7,10 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from torch import Tensor
 
 from attn_hal import flash_attn, flash_mla
+from attn_hal.engines.sglang.mla_layout import Layout, LayoutBuilder, Sequences, offsets_of
+from attn_hal.engines.sglang.releases import Release
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.request import FP8_DTYPES
-from attn_hal.sglang.hooks import require_mla_hooks
-from attn_hal.sglang.mla_layout import Layout, LayoutBuilder, Sequences, offsets_of
-from attn_hal.sglang.releases import Release
 
 
 def has_scale(layer: Any) -> bool:
@@ -27,7 +26,6 @@ class MlaBackend(AttentionBackend):
 
     def __init__(self, runner: Any, draft_step: int = 0) -> None:
         super().__init__()
-        require_mla_hooks()
         if not runner.use_mla_backend:
             raise UnsupportedError("attn_hal_mla serves MLA models only: use --attention-backend fa3 for this one")
         self._release = Release(runner)

@@ -4,9 +4,9 @@ import os
 import threading
 from pathlib import Path
 
-from attn_hal.dropin import aliases
-from attn_hal.dropin.after_import import after_import
-from attn_hal.sglang import hooks
+from attn_hal.engines.dropin import aliases
+from attn_hal.engines.dropin.after_import import after_import
+from attn_hal.engines.sglang import hooks
 
 _STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 _lock = threading.RLock()

@@ -14,8 +14,8 @@ def register() -> None:
     if "q_offset" not in inspect.signature(masking_utils.sdpa_mask).parameters:
         raise ImportError("attn_hal.transformers needs transformers 5.17 or newer: pip install -U transformers")
 
-    from attn_hal.transformers.attention import attend
-    from attn_hal.transformers.masks import make_mask
+    from attn_hal.engines.transformers.attention import attend
+    from attn_hal.engines.transformers.masks import make_mask
 
     AttentionInterface.register("attn_hal", attend)
     # Without a mask function of its own, an implementation is never told of padding.
