@@ -26,10 +26,7 @@ def fa3(x: Inputs, planned: bool = True) -> Call:
     w, ops = x.workload, torch.ops._vllm_fa3_C
     if w.call in SPARSE_CALLS or (w.call == "mla" and w.fp8):
         raise NotApplicable("has no sparse or FP8 MLA")
-    q, k, v, q_v = x.q.to(x.k.dtype), x.k, x.v, None
-    if v is None:
-        q = q.flatten(0, 1)
-        q, q_v, k, v = q[..., w.dim_v :], q[..., : w.dim_v], k[..., w.dim_v :], k[..., : w.dim_v]
+    q, k, v, q_v = x.split_latent() if x.v is None else (x.q.to(x.k.dtype), x.k, x.v, None)
     paged = x.page_table is not None
     cu_seqlens_k, seqused_k = (None, x.kv_lengths) if paged else (x.cu_seqlens_k, None)
     left, right = (w.window, 0) if w.window >= 0 else (-1, -1)
@@ -41,8 +38,8 @@ def fa3(x: Inputs, planned: bool = True) -> Call:
             None, None, None,  # cu_seqlens_k_new, seqused_q, leftpad_k
             w.page if paged else None,
             0,  # max_seqlen_k_new
-            True, left, right,
-            False, 0, None, 0,  # has_softcap, num_splits, pack_gqa, sm_margin
+            w.causal, left, right,
+            bool(w.softcap), 0, None, 0,  # has_softcap, num_splits, pack_gqa, sm_margin
         )  # fmt: skip
     return functools.partial(
         ops.fwd,
@@ -53,8 +50,8 @@ def fa3(x: Inputs, planned: bool = True) -> Call:
         x.max_q, x.max_kv, x.page_table,
         None, None, None, None, None,  # kv_batch_idx, leftpad_k, rotary_cos, rotary_sin, seqlens_rotary
         x.descale, x.descale, x.descale,
-        x.scale, True, left, right,
-        0.0, True,  # softcap, is_rotary_interleaved
+        x.scale, w.causal, left, right,
+        float(w.softcap), True,  # softcap, is_rotary_interleaved
         plan, 0, None, 0,  # scheduler_metadata, num_splits, pack_gqa, sm_margin
         x.sinks,
         1, 0, None,  # cp_world_size, cp_rank, cp_tot_seqused_k
@@ -66,9 +63,9 @@ def flash_mla(x: Inputs) -> Call:
     w, ops = x.workload, torch.ops._flashmla_C
     if w.call == "sparse-prefill":
         return functools.partial(ops.sparse_prefill_fwd, x.q, x.k, x.indices, x.scale, w.dim_v, None, None, None)
-    if w.call not in ("mla", "sparse-decode") or w.page != 64:
-        raise NotApplicable("takes only MLA on pages of 64")
-    dense = x.k, w.dim_v, x.kv_lengths, x.page_table, x.scale, True
+    if w.call not in ("mla", "sparse-decode") or w.page != 64 or w.mix:
+        raise NotApplicable("takes only MLA on pages of 64, with queries of one length")
+    dense = x.k, w.dim_v, x.kv_lengths, x.page_table, x.scale, w.causal
     if w.fp8:
         ops = torch.ops._flashmla_extension_C
         plan = ops.get_mla_decoding_metadata_dense_fp8(x.kv_lengths, x.max_q * w.heads, 1)

@@ -2,6 +2,7 @@
 
 from attn_hal.bench.contenders import Contender, NotApplicable, baselines, our_call, provider
 from attn_hal.bench.inputs import Inputs, make_inputs
+from attn_hal.bench.random_batches import random_batches
 from attn_hal.bench.runner import relative_error, run_workload
 from attn_hal.bench.suite import load_suite
 from attn_hal.bench.timing import Rates, measure_rates, time_calls
@@ -19,6 +20,7 @@ __all__ = [
     "measure_rates",
     "our_call",
     "provider",
+    "random_batches",
     "relative_error",
     "run_workload",
     "time_calls",

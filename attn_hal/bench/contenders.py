@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attn_hal import flash_attn, flash_mla
 from attn_hal.bench.inputs import Inputs
-from attn_hal.bench.workload import SPARSE_CALLS
+from attn_hal.bench.workload import DTYPES, SPARSE_CALLS, Workload
 from attn_hal.hal.dispatch import explain
 from attn_hal.hal.policy import use
 
@@ -41,11 +41,12 @@ def our_call(x: Inputs) -> "functools.partial[Any]":
     w = x.workload
     if w.call == "sparse-prefill":
         return functools.partial(flash_mla.flash_mla_sparse_fwd, x.q, x.k, x.indices, x.scale, w.dim_v)  # type: ignore[arg-type]
-    q_descale = x.descale if w.fp8 is True else None
+    descale = x.descale.expand(w.batch, 1) if w.through_qv and x.descale is not None else x.descale
+    q_descale = descale if w.fp8 is True else None
     options: dict[str, Any]
-    if x.v is None:
+    if x.v is None and not w.through_qv:
         if w.call == "mla":
-            options = {"causal": True, "descale_q": q_descale, "descale_k": x.descale}
+            options = {"causal": w.causal, "descale_q": q_descale, "descale_k": descale}
         else:
             options = {"is_fp8_kvcache": True, "indices": x.indices}
         arguments = x.q, x.k, x.page_table, x.kv_lengths, w.dim_v, *flash_mla.get_mla_metadata()
@@ -54,18 +55,20 @@ def our_call(x: Inputs) -> "functools.partial[Any]":
         "cu_seqlens_q": x.cu_seqlens_q,
         "max_seqlen_q": x.max_q,
         "softmax_scale": x.scale,
-        "causal": True,
+        "causal": w.causal,
         "window_size": (w.window, 0) if w.window >= 0 else (-1, -1),
+        "softcap": w.softcap,
         "sinks": x.sinks,
         "q_descale": q_descale,
-        "k_descale": x.descale,
-        "v_descale": x.descale,
+        "k_descale": descale,
+        "v_descale": descale,
     }
+    q, k, v, options["qv"] = x.split_latent() if x.v is None else (x.q, x.k, x.v, None)
     if w.call == "varlen":
         options |= {"cu_seqlens_k": x.cu_seqlens_k, "max_seqlen_k": x.max_kv}
-        return functools.partial(flash_attn.flash_attn_varlen_func, x.q, x.k, x.v, **options)
+        return functools.partial(flash_attn.flash_attn_varlen_func, q, k, v, **options)
     options |= {"page_table": x.page_table, "cache_seqlens": x.kv_lengths}
-    return functools.partial(flash_attn.flash_attn_with_kvcache, x.q, x.k, x.v, **options)
+    return functools.partial(flash_attn.flash_attn_with_kvcache, q, k, v, **options)
 
 
 def provider(name: str, batch_invariant: bool | None = None) -> Contender:
@@ -96,13 +99,14 @@ def baselines(device: torch.device | str) -> list[Contender]:
 
 def _cudnn(x: Inputs) -> Call:
     w = x.workload
-    if w.call != "varlen" or w.skew or x.max_q != w.kv or w.window >= 0 or w.sinks or w.fp8 or x.v is None:
+    dense = w.call == "varlen" and {*w.q_lengths, *w.kv_lengths} == {w.kv}
+    if not dense or w.window >= 0 or w.sinks or w.softcap or w.fp8 or x.v is None:
         raise NotApplicable("takes only dense prefill")
     q, k, v = (tensor.unflatten(0, (w.batch, w.kv)).transpose(1, 2) for tensor in (x.q, x.k, x.v))
 
     def call() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            out = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=w.heads != w.kv_heads)
+            out = scaled_dot_product_attention(q, k, v, is_causal=w.causal, enable_gqa=w.heads != w.kv_heads)
         return out.transpose(1, 2)
 
     return call
@@ -110,11 +114,12 @@ def _cudnn(x: Inputs) -> Call:
 
 def _gather_and_sdpa(x: Inputs) -> Call:
     w = x.workload
-    if w.call in SPARSE_CALLS or w.sinks:
-        raise NotApplicable("has no sinks or sparse attention")
-    queries = x.q.flatten(0, -3).to(torch.bfloat16).split(w.q_lengths)
+    if w.call in SPARSE_CALLS or w.sinks or w.softcap:
+        raise NotApplicable("has no sinks, softcap or sparse attention")
+    dtype = DTYPES[w.dtype]
+    queries = x.q.flatten(0, -3).to(dtype).split(w.q_lengths)
     starts, lengths = x.cu_seqlens_k.tolist(), w.kv_lengths
-    masks = [_mask(len(q), length, w.window, x.q.device) for q, length in zip(queries, lengths, strict=True)]
+    masks = [_mask(len(q), length, w, x.q.device) for q, length in zip(queries, lengths, strict=True)]
 
     def gather(cache: Tensor, sequence: int) -> Tensor:
         length = lengths[sequence]
@@ -124,7 +129,7 @@ def _gather_and_sdpa(x: Inputs) -> Call:
             pages = cache.view(torch.uint8) if w.fp8 else cache  # Older torch can't gather FP8.
             tokens = pages.index_select(0, x.page_table[sequence, : -(-length // w.page)]).flatten(0, 1)[:length]
             tokens = tokens.view(cache.dtype)
-        return tokens.to(torch.bfloat16).transpose(0, 1)[:, None]
+        return tokens.to(dtype).transpose(0, 1)[:, None]
 
     def attend(sequence: int) -> Tensor:
         k = gather(x.k, sequence)
@@ -136,14 +141,15 @@ def _gather_and_sdpa(x: Inputs) -> Call:
             out = scaled_dot_product_attention(rows[None], k.transpose(0, 1), v.transpose(0, 1), mask)
             return out[0].unflatten(1, (len(q), -1)).transpose(0, 1)
         k, v = (tensor.expand(-1, q.shape[2], -1, -1) for tensor in (k, v))
-        return scaled_dot_product_attention(q.permute(1, 2, 0, 3), k, v, mask, is_causal=mask is None).movedim(2, 0)
+        causal = w.causal and mask is None
+        return scaled_dot_product_attention(q.permute(1, 2, 0, 3), k, v, mask, is_causal=causal).movedim(2, 0)
 
     return lambda: torch.cat([attend(sequence) for sequence in range(w.batch)])
 
 
-def _mask(queries: int, keys: int, window: int, device: torch.device) -> Tensor | None:
+def _mask(queries: int, keys: int, w: Workload, device: torch.device) -> Tensor | None:
     """None where SDPA needs none: its own causal mask is aligned top left."""
-    if window < 0 and (queries == 1 or queries == keys > _DECODE_QUERIES):
+    if not w.causal or (w.window < 0 and (queries == 1 or queries == keys > _DECODE_QUERIES)):
         return None
     behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    return (behind >= 0) & (behind <= (window if window >= 0 else keys))
+    return (behind >= 0) & (behind <= (w.window if w.window >= 0 else keys))

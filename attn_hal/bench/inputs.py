@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from attn_hal.bench.workload import LATENT_CALLS, SPARSE_CALLS, Workload
+from attn_hal.bench.workload import DTYPES, LATENT_CALLS, SPARSE_CALLS, Workload
 from attn_hal.hal.packed_tokens import pack_fp8_cache
 
 FP8 = torch.float8_e4m3fn
@@ -22,7 +22,7 @@ class Inputs:
     """What every contender is given. Copies share the small tensors, as a model's layers do."""
 
     workload: Workload
-    q: Tensor  # (tokens, heads, dim); (batch, q, heads, dim) for mla and sparse-decode
+    q: Tensor  # (tokens, heads, dim); (batch, q, heads, dim) for sparse-decode, and for mla without a mix
     k: Tensor  # (pages, page, kv heads, dim); (tokens, kv heads, dim) for varlen and sparse-prefill
     v: Tensor | None  # None for the latent calls
     page_table: Tensor | None
@@ -30,7 +30,7 @@ class Inputs:
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     max_q: int
-    max_kv: int
+    max_kv: int  # the workload's context, if it has one: under a graph the host knows no better
     indices: Tensor | None
     sinks: Tensor | None
     descale: Tensor | None  # ones, for an FP8 cache: (batch, kv heads), or (1,) for mla
@@ -38,6 +38,11 @@ class Inputs:
     @property
     def scale(self) -> float:
         return float(self.workload.dim**-0.5)
+
+    def split_latent(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """MLA as FlashAttention takes it: views of packed q, k, v and qv, where q and k are the rotary parts."""
+        q, latent = self.q.flatten(0, -3), self.workload.dim_v
+        return q[..., latent:], self.k[..., latent:], self.k[..., :latent], q[..., :latent]
 
 
 def last_level_cache_bytes(device: torch.device) -> int:
@@ -68,24 +73,24 @@ def make_inputs(workload: Workload, device: torch.device | str, copies: int | No
 
 
 def _random_inputs(w: Workload, device: torch.device) -> Inputs:
-    generator = torch.Generator(device).manual_seed(0)
+    generator, dtype = torch.Generator(device).manual_seed(0), DTYPES[w.dtype]
 
     def normal(*shape: int, fp8: bool = bool(w.fp8)) -> Tensor:
-        values = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+        values = torch.randn(shape, generator=generator, device=device, dtype=dtype)
         return values.to(FP8) if fp8 else values
 
     def ints(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
-    # Under fp8="cache" q holds FP8 values in bf16, so a peer that needs an FP8 q gets the same numbers.
-    q = normal(sum(w.q_lengths), w.heads, w.dim).to(FP8 if w.fp8 is True else torch.bfloat16)
-    if w.call in ("mla", "sparse-decode"):
+    # Under fp8="cache" q holds FP8 values in a wide type, so a peer that needs an FP8 q gets the same numbers.
+    q = normal(sum(w.q_lengths), w.heads, w.dim).to(FP8 if w.fp8 is True else dtype)
+    if w.call in ("mla", "sparse-decode") and not w.mix:
         q = q.unflatten(0, (w.batch, -1))
     table = None
     slots: tuple[int, ...] = (sum(w.kv_lengths),)
     if w.call not in ("varlen", "sparse-prefill"):
-        pages = [math.ceil(length / w.page) for length in w.kv_lengths]
-        table, slots = _shuffled_table(pages, generator), (sum(pages), w.page)
+        table, pages = _shuffled_table(w, generator)
+        slots = pages, w.page
     k = normal(*slots, w.kv_heads, w.dim)
     descale_shape = (1,) if w.call == "mla" else (w.batch, w.kv_heads)
     return Inputs(
@@ -98,19 +103,23 @@ def _random_inputs(w: Workload, device: torch.device) -> Inputs:
         cu_seqlens_q=ints([0, *itertools.accumulate(w.q_lengths)]),
         cu_seqlens_k=ints([0, *itertools.accumulate(w.kv_lengths)]),
         max_q=max(w.q_lengths),
-        max_kv=max(w.kv_lengths),
+        max_kv=w.context or max(w.kv_lengths),
         indices=_top_k_slots(w, table, generator) if w.call in SPARSE_CALLS else None,
         sinks=normal(w.heads, fp8=False) if w.sinks else None,
         descale=torch.ones(1, device=device).expand(descale_shape) if w.fp8 else None,
     )
 
 
-def _shuffled_table(pages: list[int], generator: torch.Generator) -> Tensor:
-    """Unused entries name page 0, which some peers read."""
-    device = generator.device
-    used = torch.arange(max(pages), device=device) < torch.tensor(pages, device=device)[:, None]
-    order = torch.randperm(sum(pages), generator=generator, device=device, dtype=torch.int32)
-    return torch.zeros(used.shape, dtype=torch.int32, device=device).masked_scatter_(used, order)
+def _shuffled_table(w: Workload, generator: torch.Generator) -> tuple[Tensor, int]:
+    """The table and the pool's size. Unused entries name page 0, which some peers read."""
+    device, shared = generator.device, w.shared_pages
+    own = [math.ceil(length / w.page) - shared for length in w.kv_lengths]
+    order = torch.randperm(shared + sum(own), generator=generator, device=device, dtype=torch.int32)
+    table = order.new_zeros(w.batch, max(shared + max(own), math.ceil(w.context / w.page)))
+    used = torch.arange(max(own), device=device) < torch.tensor(own, device=device)[:, None]
+    table[:, :shared] = order[:shared]
+    table[:, shared : shared + max(own)][used] = order[shared:]
+    return table, len(order)
 
 
 def _top_k_slots(w: Workload, table: Tensor | None, generator: torch.Generator) -> Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,7 +66,7 @@ class Row:
             return " ".join(filter(None, parts))
 
         shown = [describe(name, c) for name, c in self.cells.items() if not (c.peer and c.status == "skipped")]
-        return f"{self.name}: " + ", ".join([f"floor {self.floor_us:.1f} µs", *shown] if self.floor_us else shown)
+        return f"{self.name}: " + ", ".join([f"estimate {self.floor_us:.1f} µs", *shown] if self.floor_us else shown)
 
 
 @dataclass
@@ -84,6 +85,15 @@ class Report:
         return {n: statistics.geometric_mean(r.speedups[n] for r in self.rows if n in r.speedups) for n in names}
 
     @property
+    def worst_rows(self) -> dict[str, Row]:
+        """The row of each provider's least speed-up."""
+
+        def worst(name: str) -> Row:
+            return min(self.rows, key=lambda row: row.speedups.get(name, math.inf))
+
+        return {name: worst(name) for name in self.geometric_means}
+
+    @property
     def sound(self) -> bool:
         """Some provider was timed, none failed, and no output differed."""
         cells = [cell for row in self.rows for cell in row.cells.values()]
@@ -92,6 +102,7 @@ class Report:
 
     def to_json(self) -> str:
         content: dict[str, Any] = dataclasses.asdict(self) | {"geometric_means": self.geometric_means}
+        content["worst"] = {n: {"row": row.name, "speedup": row.speedups[n]} for n, row in self.worst_rows.items()}
         for row, saved in zip(self.rows, content["rows"], strict=True):
             saved |= {"best_peer": row.best_peer, "speedups": row.speedups}
         return json.dumps(content, indent=1)

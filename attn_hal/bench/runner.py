@@ -35,12 +35,18 @@ def _output(result: Any) -> Tensor:
     return output
 
 
-def relative_error(result: Any, reference: Any) -> float:
-    """The relative L2 distance between two calls' outputs, whatever their shapes; inf if either is not finite."""
+def relative_error(result: Any, reference: Any, q_lengths: Sequence[int] = (1,)) -> float:
+    """The relative L2 distance between two calls' outputs, whatever their shapes; inf if either is not finite.
+
+    With `q_lengths` it is that of the worst sequence. A long context has small outputs, which a batch's norm hides.
+    """
     ours, theirs = (_output(each).float().reshape(-1) for each in (result, reference))
     if ours.shape != theirs.shape:
         return math.inf
-    error = math.sqrt((ours - theirs).square_().sum() / theirs.square().sum())
+    tokens, lengths = sum(q_lengths), torch.tensor(q_lengths)
+    squares = torch.stack([each.view(tokens, -1).square().sum(1) for each in (ours - theirs, theirs)], 1).cpu()
+    distance, size = torch.segment_reduce(squares, "sum", lengths=lengths).T
+    error = float((distance / size).max().sqrt())
     return error if math.isfinite(error) else math.inf
 
 
@@ -73,9 +79,9 @@ def _compare(entries: list[_Entry], inputs: Sequence[Inputs]) -> str | None:
         for entry in entries:
             entry.cell.status, entry.cell.note = "failed", f"nothing to compare with: torch: {judge.cell.note}"
         return None
-    tolerance = inputs[0].workload.tolerance
+    tolerance, q_lengths = inputs[0].workload.tolerance, inputs[0].workload.q_lengths
     for entry in entries:
-        error = relative_error(entry.output, judge.output)
+        error = relative_error(entry.output, judge.output, q_lengths)
         entry.cell.error = error if math.isfinite(error) else None
         if error > tolerance:
             entry.cell.status = "differs"

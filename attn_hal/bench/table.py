@@ -39,24 +39,26 @@ def _notes(report: Report) -> list[str]:
             notes.setdefault("the inputs fit in the last-level cache", []).append(row.name)
         if row.best_peer == "torch" and row.speedups:
             notes.setdefault("no peer ran, so the ratio is to torch", []).append(row.name)
+    for name, row in report.worst_rows.items():
+        notes[f"the worst row of {name}"] = [row.name]
     return [f"{', '.join(rows)}: {note}" for note, rows in notes.items()]
 
 
 def print_table(report: Report) -> None:
     rows, means = report.rows, report.geometric_means
     timed = list(dict.fromkeys(name for row in rows for name, cell in row.cells.items() if _time(cell)))
-    columns = {"Floor µs": [_microseconds(row.floor_us) for row in rows]}
+    columns = {"Estimate µs": [_microseconds(row.floor_us) for row in rows]}
     columns |= {f"{name} µs": [_time(row.cells.get(name)) for row in rows] for name in timed}
     for name, mean in means.items():
         ratios = [f"{row.speedups[name]:.2f}×" if name in row.speedups else "" for row in rows]
-        columns[f"{name} vs best peer"] = [*ratios, f"{mean:.2f}×"]
+        columns[f"{name} vs best peer"] = [*ratios, f"{mean:.2f}×", f"{report.worst_rows[name].speedups[name]:.2f}×"]
     columns["Scratch MiB"] = [_scratch(row) for row in rows]
     columns = {title: cells for title, cells in columns.items() if any(cells)}
 
     table = Table("Workload", box=box.MARKDOWN)
     for title in columns:
         table.add_column(title, justify="right")
-    for index, name in enumerate([row.name for row in rows] + ["geometric mean"] * bool(means)):
+    for index, name in enumerate([row.name for row in rows] + ["geometric mean", "worst"] * bool(means)):
         table.add_row(Text(name), *("".join(cells[index : index + 1]) for cells in columns.values()))
     # Wide enough for any table: a wrapped line can still be read, and a cut figure can't.
     console = Console(width=1000, markup=False, highlight=False, emoji=False)

@@ -1,4 +1,4 @@
-"""Clocks: graph replay on a GPU, wall time elsewhere, and the rates that give a workload's floor."""
+"""Clocks: graph replay on a GPU, wall time elsewhere, and the rates that give an estimate of a workload's time."""
 
 import functools
 import math

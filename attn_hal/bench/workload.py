@@ -1,13 +1,21 @@
-"""One row of a suite: a causal bf16 attention call, and the least work that answers it."""
+"""One row of a suite: an attention call, and the least work that answers it."""
 
 from dataclasses import dataclass, replace
+
+import torch
 
 from attn_hal.hal.request import PACKED_LATENT, PACKED_ROPE, PACKED_TOKEN_BYTES
 
 SPARSE_CALLS = ("sparse-decode", "sparse-prefill")
 LATENT_CALLS = ("mla", *SPARSE_CALLS)
 CALLS = ("kvcache", "varlen", *LATENT_CALLS)
+DTYPES = {
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16"), torch.float16),
+    **dict.fromkeys(("fp32", "float32"), torch.float32),
+}
 _SHORTEST_SKEWED = 16
+_FLASH_MLA_PAGE = 64
 
 
 @dataclass(frozen=True)
@@ -16,7 +24,7 @@ class Workload:
 
     name: str
     call: str
-    kv: int
+    kv: int = 0
     batch: int = 1
     q: int = 1
     heads: int = 32
@@ -29,6 +37,12 @@ class Workload:
     skew: bool = False
     sinks: bool = False
     fp8: bool | str = False
+    mix: tuple[tuple[int, int, int], ...] = ()  # (count, q, kv) of each kind of sequence; sets batch, q and kv
+    context: int = 0
+    shared: int = 0
+    causal: bool = True
+    softcap: float = 0.0
+    dtype: str = "bf16"
 
     def __post_init__(self) -> None:
         latent = self.call in LATENT_CALLS
@@ -36,18 +50,35 @@ class Workload:
             "kv_heads": 1 if latent else 8,
             "dim": PACKED_LATENT + PACKED_ROPE if latent else 128,
             "dim_v": PACKED_LATENT if latent else self.dim or 128,
-            "page": 64 if latent else 16,
+            "page": _FLASH_MLA_PAGE if latent else 16,
         }
         for field, default in defaults.items():
             object.__setattr__(self, field, getattr(self, field) or default)
+        if self.mix:
+            counts, queries, keys = zip(*self.mix, strict=True)
+            for field, size in {"batch": sum(counts), "q": max(queries), "kv": max(keys)}.items():
+                object.__setattr__(self, field, size)
 
     @property
     def kv_lengths(self) -> list[int]:
+        if self.mix:
+            return [kv for count, _, kv in self.mix for _ in range(count)]
         return [max(_SHORTEST_SKEWED, self.kv // (i + 1)) if self.skew else self.kv for i in range(self.batch)]
 
     @property
     def q_lengths(self) -> list[int]:
+        if self.mix:
+            return [q or kv for count, q, kv in self.mix for _ in range(count)]
         return [min(self.q or length, length) for length in self.kv_lengths]
+
+    @property
+    def through_qv(self) -> bool:
+        """MLA that FlashMLA's call doesn't cover, which engines give to `flash_attn_with_kvcache` with `qv`."""
+        return self.call == "mla" and self.dim > self.dim_v and (bool(self.mix) or self.page != _FLASH_MLA_PAGE)
+
+    @property
+    def shared_pages(self) -> int:
+        return self.shared // self.page
 
     @property
     def tolerance(self) -> float:
@@ -63,7 +94,8 @@ class Workload:
             rising = min(length, reach)
             return rising * (rising + 1) // 2 + (length - rising) * reach
 
-        seen = sum(pairs(kv) - pairs(kv - q) for q, kv in zip(self.q_lengths, self.kv_lengths, strict=True))
+        lengths = zip(self.q_lengths, self.kv_lengths, strict=True)
+        seen = sum(pairs(kv) - pairs(kv - q) if self.causal else q * kv for q, kv in lengths)
         return 2 * seen * self.heads * (self.dim + self.dim_v)
 
     @property
@@ -71,7 +103,7 @@ class Workload:
         if self.call == "sparse-decode":
             return PACKED_TOKEN_BYTES
         width = self.dim if self.call in LATENT_CALLS else self.dim + self.dim_v
-        return self.kv_heads * width * (1 if self.fp8 else 2)
+        return self.kv_heads * width * (1 if self.fp8 else DTYPES[self.dtype].itemsize)
 
     @property
     def bytes_moved(self) -> int:
@@ -80,11 +112,17 @@ class Workload:
         def visible(q: int, kv: int) -> int:
             return min(kv, q * self.topk or (q + self.window if self.window >= 0 else kv))
 
-        keys = sum(map(visible, self.q_lengths, self.kv_lengths))
-        row = self.dim * (1 if self.fp8 is True else 2) + self.dim_v * 2
+        seen = list(map(visible, self.q_lengths, self.kv_lengths))
+        prefix = self.shared_pages * self.page
+        in_prefix = [max(0, prefix - (kv - count)) for count, kv in zip(seen, self.kv_lengths, strict=True)]
+        keys = sum(seen) - sum(in_prefix) + max(in_prefix)
+        size = DTYPES[self.dtype].itemsize
+        row = self.dim * (1 if self.fp8 is True else size) + self.dim_v * size
         return keys * self.token_bytes + sum(self.q_lengths) * self.heads * row
 
     def tiny(self, batch: int = 2, q: int = 256, kv: int = 512) -> "Workload":
-        """The same call, heads, page size and features, with at most these lengths."""
+        """The same call, heads, page size and features, with at most these sizes for each kind of sequence."""
         kv = min(self.kv, kv)
-        return replace(self, batch=min(self.batch, batch), q=min(self.q, q, kv), kv=kv)
+        mix = tuple((min(count, batch), min(new, q, kv), min(keys, kv)) for count, new, keys in self.mix)
+        small = replace(self, batch=min(self.batch, batch), q=min(self.q, q, kv), kv=kv, mix=mix)
+        return replace(small, shared=min(self.shared, *small.kv_lengths))

@@ -12,7 +12,9 @@ from rich.progress import Progress
 from attn_hal.bench import Contender, Workload, baselines, load_suite, measure_rates, provider, run_workload
 from attn_hal.bench.chart import check_chart_path, draw_chart
 from attn_hal.bench.machine import hardware_name, pick_device, usable_providers, versions
+from attn_hal.bench.random_batches import random_batches
 from attn_hal.bench.results import Cell, Report, Row
+from attn_hal.bench.suite import select, suite_path
 from attn_hal.bench.table import print_table
 from attn_hal.hal import registry
 from attn_hal.hal.policy import current
@@ -28,7 +30,7 @@ def bench(
         list[str] | None,
         typer.Option("--providers", "-p", help="As in 'triton,torch'. Default: all usable, less torch on a GPU."),
     ] = None,
-    suite: Annotated[str, typer.Option(help="'standard', 'extra', or a JSON file of your own rows.")] = "standard",
+    suite: Annotated[str, typer.Option(help="'standard', 'traffic', 'extra', or your own JSON file.")] = "standard",
     device: Annotated[str | None, typer.Option(help="As in 'cpu' or 'cuda:1'. Default: a GPU if present.")] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time the batch-invariant mode.")] = False,
     repeats: Annotated[int | None, typer.Option(min=1, help="Samples per median. Default: GPU 9, CPU 11.")] = None,
@@ -36,22 +38,28 @@ def bench(
     save: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the JSON here after every row.")] = None,
     load: Annotated[Path | None, typer.Option(help="Show a saved run, and time nothing.")] = None,
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw a chart here (.svg, .png, .pdf).")] = None,
+    random: Annotated[int | None, typer.Option(min=1, help="Draw this many serving batches, for a suite.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Of --random. Default: 0.")] = None,
 ) -> None:
     """Time every usable provider beside its peers, after checking that their outputs agree."""
     try:
-        for path in filter(None, (save, chart)):
-            if not path.parent.is_dir():
-                raise ValueError(f"{path} can't be written: there is no folder {path.parent}")
+        _check_outputs({"--suite": suite_path(suite), "--load": load}, {"--save": save, "--chart": chart})
+        if random and suite != "standard":
+            raise ValueError("--random draws its own rows, so it takes no --suite")
+        if seed is not None and not random:
+            raise ValueError("--seed has no meaning without --random")
         if chart:
             check_chart_path(chart)
         if load:
-            if rows or providers or device or batch_invariant or repeats or save or suite != "standard":
+            if rows or providers or device or batch_invariant or repeats or save or random or suite != "standard":
                 raise ValueError("--load times nothing, so it takes only --json and --chart")
             report = Report.load(load)
         else:
             where = pick_device(device)
             patterns = [part.strip() for row in rows or () for part in row.split(",")]
-            workloads = load_suite(suite, "cpu" if where.type == "cpu" else "gpu", patterns)
+            kind = "cpu" if where.type == "cpu" else "gpu"
+            listed = random_batches(random, seed or 0, kind) if random else load_suite(suite, kind)
+            workloads = select(listed, patterns, kind)
             names = split_names(providers or ()) or usable_providers(where)
             require_known("--providers", tuple(names), registry.default_order())
             batch_invariant = batch_invariant or current.get().batch_invariant
@@ -70,6 +78,19 @@ def bench(
         raise typer.Exit(2) from None
     if not report.sound:
         raise typer.Exit(1)
+
+
+def _check_outputs(inputs: dict[str, Path | None], outputs: dict[str, Path | None]) -> None:
+    taken = {option: path for option, path in inputs.items() if path}
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        if not path.parent.is_dir():
+            raise ValueError(f"{path} can't be written: there is no folder {path.parent}")
+        for other, used in taken.items():
+            if path.samefile(used) if path.exists() and used.exists() else path.resolve() == used.resolve():
+                raise ValueError(f"{option} is {path}, which would overwrite the file of {other}")
+        taken[option] = path
 
 
 def _run(

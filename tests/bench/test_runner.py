@@ -11,15 +11,18 @@ from attn_hal.bench import (
     Workload,
     baselines,
     load_suite,
+    make_inputs,
     measure_rates,
     our_call,
     provider,
+    relative_error,
     run_workload,
     timing,
 )
+from attn_hal.bench.suite import BUILT_IN
 
 SMALL = Workload("small", "kvcache", 40, batch=2, heads=4, kv_heads=2, dim=32)
-SHIPPED = [w for suite in ("standard", "extra") for kind in ("gpu", "cpu") for w in load_suite(suite, kind).values()]
+SHIPPED = [w for suite in BUILT_IN for kind in ("gpu", "cpu") for w in load_suite(suite, kind).values()]
 
 
 @pytest.fixture
@@ -45,7 +48,7 @@ def taking(clock, name, us, factor=1.0, **options):
 def test_every_shipped_row_runs_and_agrees_with_the_baseline(workload):
     tiny = dataclasses.replace(workload.tiny(q=20, kv=70), topk=min(workload.topk, 32))
     row = run_workload(tiny, [provider("torch"), *baselines("cpu")], "cpu", repeats=1)
-    no_baseline = workload.sinks or workload.topk
+    no_baseline = workload.sinks or workload.topk or workload.softcap
     assert [cell.status for cell in row.cells.values()] == ["ok", "skipped" if no_baseline else "ok"], str(row)
 
 
@@ -68,6 +71,32 @@ def test_a_wrong_output_gets_no_ratio(clock, factor, peers):
     row = run_workload(SMALL, [taking(clock, "ours", 1, factor, peer=False), *peers], "cpu", repeats=1)
     assert row.cells["ours"].status == "differs"
     assert not row.speedups
+
+
+def test_one_wrong_long_sequence_is_seen_beside_a_prefill():
+    def bind(inputs):
+        out = our_call(inputs)()
+        out[0] *= 1.1
+        return lambda: out
+
+    mixed = dataclasses.replace(SMALL, mix=((1, 1, 3000), (1, 40, 40)))
+    row = run_workload(mixed, [Contender("ours", bind, peer=False)], "cpu", repeats=1)
+    assert (row.cells["ours"].status, row.cells["ours"].error) == ("differs", pytest.approx(0.1, abs=0.01))
+
+
+@pytest.mark.parametrize("fields", [{"causal": False}, {"softcap": 1.0}, {"dtype": "fp16"}, {"dtype": "float32"}])
+@pytest.mark.parametrize("call", ["kvcache", "varlen"])
+def test_a_field_reaches_the_call(call, fields):
+    plain = dataclasses.replace(SMALL, call=call, q=20)
+    outputs = [our_call(make_inputs(w, "cpu", 1)[0])() for w in (plain, dataclasses.replace(plain, **fields))]
+    assert outputs[0].dtype != outputs[1].dtype or relative_error(*outputs) > 0.1
+
+
+@pytest.mark.parametrize("fp8", [False, True, "cache"])
+def test_mla_in_a_mix_goes_through_qv(fp8):
+    mixed = Workload("w", "mla", heads=2, mix=((2, 1, 70), (1, 5, 9)), fp8=fp8)
+    assert our_call(make_inputs(mixed, "cpu", 1)[0]).keywords["qv"].shape == (7, 2, 512)
+    assert run_workload(mixed, [provider("torch"), *baselines("cpu")], "cpu", repeats=1).cells["torch"].status == "ok"
 
 
 def test_a_failure_or_a_refusal_is_a_note():

@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 
-from attn_hal.bench import Rates, Workload, load_suite, make_inputs
+from attn_hal.bench import Rates, Workload, load_suite, make_inputs, random_batches
 
 ROW = {"name": "mine", "call": "kvcache", "kv": 100}
+MIXED = {"name": "mine", "call": "kvcache", "mix": [[2, 1, 50], [1, 0, 9]]}
 
 
 def load(tmp_path, content, encoding="utf-8"):
@@ -48,6 +49,24 @@ def test_a_users_file_is_read(tmp_path, content, encoding):
         ([ROW | {"call": "mla", "window": 7}], "window has no meaning for mla"),
         ([ROW | {"call": "mla", "q": 0, "skew": True, "batch": 2}], "several lengths"),
         ([ROW | {"call": "sparse-decode"}], "topk is missing"),
+        ([ROW | {"kv": 1e30}], r"kv is 1e\+30"),
+        ([ROW | {"kv": float("nan")}], "kv is NaN"),
+        ([ROW | {"batch": 2**30}], "1073741824 sequences"),
+        ([ROW | {"batch": 4, "kv": 2**30}], "4294967296 keys"),
+        ([ROW | {"context": 99}], "context is 99"),
+        ([ROW | {"softcap": -1}], "softcap is -1"),
+        ([ROW | {"dtype": ["fp16"]}], "dtype is"),
+        ([ROW | {"dtype": "fp16", "fp8": True}], "dtype has no meaning"),
+        ([ROW | {"q16": True}], "without fp8"),
+        ([ROW | {"causal": False, "window": 3}], "causal is false"),
+        ([ROW | {"call": "varlen", "shared": 16}], "shared has no meaning for varlen"),
+        ([MIXED | {"shared": 16}], "shared is 16"),
+        ([MIXED | {"kv": 50}], "kv has no meaning beside mix"),
+        ([MIXED | {"mix": []}], r"mix is \[\]"),
+        ([MIXED | {"mix": [2, 1, 50]}], "mix is"),
+        ([MIXED | {"mix": [[0, 1, 50]]}], "a count in mix is 0"),
+        ([MIXED | {"mix": [[1, 1, 50], [1, 7, 6]]}], "q is 7"),
+        pytest.param("[" * 100_000, "not valid JSON", id="nested"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_reason(tmp_path, content, message):
@@ -68,7 +87,7 @@ def test_only_visible_keys_count(q, window):
     assert workload.bytes_moved == keys * 2 * 32 + sum(workload.q_lengths) * 4 * 32
 
 
-def test_the_floor_is_the_slower_of_memory_and_arithmetic():
+def test_the_estimate_is_the_slower_of_memory_and_arithmetic():
     suite, rates = load_suite(), Rates(read_gb_s=4000, gemm_tflop_s=800)
     assert rates.floor_us(suite["decode-long"]) == pytest.approx(32768 * 8 * 512 / 4e6, rel=1e-3)
     assert rates.floor_us(suite["mla-h128"]) == pytest.approx(128 * 4096 * 128 * 2 * 1088 / 8e8)
@@ -81,6 +100,33 @@ def test_copies_are_equal_but_apart_and_exceed_the_cache():
     assert torch.equal(copies[0].v, copies[-1].v)
     pages = [page for row, count in zip(copies[0].page_table.tolist(), (13, 7, 4), strict=True) for page in row[:count]]
     assert pages != sorted(pages) == list(range(24))
+
+
+def test_a_mix_lists_its_sequences_in_order(tmp_path):
+    workload = load(tmp_path, [MIXED | {"fp8": True, "q16": True, "causal": False}])["mine"]
+    assert (workload.q_lengths, workload.kv_lengths, workload.fp8) == ([1, 1, 9], [50, 50, 9], "cache")
+    assert workload.flops == (50 + 50 + 81) * 32 * 512
+
+
+@pytest.mark.parametrize(("window", "keys"), [(-1, 8 + 3 * 6), (7, 2 + 3 * 6), (3, 3 * 4)])
+def test_whole_shared_pages_are_held_and_counted_once(window, keys):
+    workload = Workload("w", "kvcache", 14, 3, heads=1, kv_heads=1, dim=8, page=4, window=window, shared=10, context=99)
+    (x,) = make_inputs(workload, "cpu", copies=1)
+    assert (x.page_table.shape, len(x.k), x.max_kv) == ((3, 25), 8, 99)
+    assert [len(set(column)) for column in x.page_table.T[:4].tolist()] == [1, 1, 3, 3]
+    assert x.page_table[:, :4].unique().tolist() == list(range(8))
+    assert workload.bytes_moved == (keys + 3) * 32
+
+
+@pytest.mark.parametrize("kind", ["gpu", "cpu"])
+def test_random_batches_follow_from_the_seed_and_cover_serving(kind):
+    drawn = list(random_batches(100, 5, kind).values())
+    assert drawn[:7] == list(random_batches(7, 5, kind).values()) != list(random_batches(7, 6, kind).values())
+    assert sum(w.call == "mla" for w in drawn) == 25
+    assert len({(w.heads, w.kv_heads, w.dim) for w in drawn}) >= 10
+    assert len({w.page for w in drawn}) >= 3
+    assert sum(min(w.q_lengths) == 1 < w.q for w in drawn) >= 40
+    assert any(1 < q <= 32 and kv > 20_000 for w in drawn for _, q, kv in w.mix)
 
 
 def test_sparse_queries_pick_distinct_earlier_keys_of_their_own():
