@@ -9,9 +9,10 @@ import torch
 
 from attn_hal.adapters import packages
 from attn_hal.adapters.binaries import architecture_mismatch
-from attn_hal.adapters.operands import on_own_device, with_regular_strides
+from attn_hal.adapters.operands import with_regular_strides
 from attn_hal.adapters.packages import Unusable
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.devices import on_own_device
 from attn_hal.hal.provider import Kernel, Planner, Provider
 from attn_hal.hal.request import Op, Request
 from attn_hal.hal.settings import device_info
@@ -30,6 +31,7 @@ class Route(Planner):
     modules: ClassVar[tuple[str, ...]]  # the first that exists is used
     distributions: ClassVar[tuple[str, ...]]  # whose metadata speaks for them
     binaries: ClassVar[tuple[str, ...]] = ()  # patterns that start beside the top-level package
+    takes_num_splits: ClassVar[bool] = False  # whether its kernel is handed num_splits=1
 
     def __init__(self, device: DeviceInfo) -> None:
         self.device = device
@@ -119,6 +121,8 @@ class Adapter(Provider):
         # The resolver names the features that no route has.
         lacking = (signature.features & self.features) - route.features
         reasons = sorted(f"does not support {feature.value}" for feature in lacking)
+        if signature.single_split and not route.takes_num_splits:
+            reasons.append("does not support num_splits=1")
         if signature.empty:
             reasons.append("does not take empty tensors")
         if not signature.plain_scale:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.adapters import repack
+from attn_hal.hal.devices import is_capturing
 from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import Request, last_row_capacity, table_row_capacity
 
@@ -30,7 +31,7 @@ class Constant(Generic[T]):
     """
 
     def __init__(self, make: Callable[[], T], device: torch.device) -> None:
-        self._make = make
+        self._make, self._device = make, device
         self._cuda_index = device.index if device.type == "cuda" else None
         self._is_cpu = device.type == "cpu"
         self._by_stream: dict[int, T] = {}
@@ -38,7 +39,7 @@ class Constant(Generic[T]):
     def __call__(self, request: Request | None = None) -> T:
         stream = 0
         if self._cuda_index is not None:
-            if torch._C._cuda_isCurrentStreamCapturing():
+            if is_capturing(self._device):
                 return self._for_graph()
             stream = torch._C._cuda_getCurrentRawStream(self._cuda_index)
         elif not self._is_cpu:
@@ -154,18 +155,3 @@ def with_regular_strides(kernel: Kernel, request: Request) -> Kernel:
     if not odd:
         return kernel
     return lambda each: kernel(each._replace(**{name: getattr(each, name).as_strided(*odd[name]) for name in odd}))
-
-
-def on_own_device(kernel: Kernel, device: torch.device) -> Kernel:
-    """Several vendor kernels look at the current device, not at their tensors'."""
-    if device.type not in ("cuda", "xpu") or getattr(torch, device.type).device_count() == 1:
-        return kernel
-    backend, index = getattr(torch, device.type), device.index
-
-    def switching(request: Request) -> tuple[Any, ...]:
-        if backend.current_device() == index:
-            return kernel(request)
-        with backend.device(index):
-            return kernel(request)
-
-    return switching

@@ -65,7 +65,7 @@ class _Fa3(_FlashAttention):
     # This fork starts loading exactly where a window begins.
     features = fa3.FA3_FEATURES | {Feature.WINDOW}
     binaries = ("vllm/vllm_flash_attn/_vllm_fa3_C*.so",)
-    wide_offsets = True
+    wide_offsets = takes_num_splits = True
     generation = 3
     keywords = ("q_v", "window_size", *fa3.DESCALES, "num_splits", "out")
 

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_hal.fallbacks.reference import full_precision, is_capturing
+from attn_hal.fallbacks.reference import full_precision
 from attn_hal.fallbacks.reference.append import after_append, appended_tokens
 from attn_hal.fallbacks.reference.cache import gather
 from attn_hal.fallbacks.reference.dense import attend_tile
 from attn_hal.fallbacks.reference.merge import merge
 from attn_hal.fallbacks.reference.sparse import attend_sparse
+from attn_hal.hal.devices import is_capturing
 from attn_hal.hal.indices import Span, checked_spans
 from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import FP8_DTYPES, SPARSE_OPS, MergeRequest, Op, Request

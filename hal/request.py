@@ -79,7 +79,7 @@ class Request(NamedTuple):
     return_lse: bool = True
     max_seqlen_q: int | None = None  # a hint: our own kernels are right whatever it says
     max_seqlen_k: int | None = None  # likewise
-    num_splits: int = 0  # a hint
+    num_splits: int = 0  # a hint, but see `single_split`
     uniform_seqlen_k: int | None = None  # `cache_seqlens` given as an int
     rotary_interleaved: bool = True
     head_dim_v: int | None = None  # FlashMLA's ops only
@@ -130,6 +130,11 @@ class Request(NamedTuple):
         """(left, right) with `causal` folded in; -1 is unbounded. Both fit an int32."""
         left, right = self.window_left, 0 if self.causal else self.window_right
         return int(left) if 0 <= left < 2**30 else -1, int(right) if 0 <= right < 2**30 else -1
+
+    @property
+    def single_split(self) -> bool:
+        """Whether a row must get the same bits in any batch, be it decoded, extended or prefilled."""
+        return self.op is Op.KVCACHE and bool(self.num_splits == 1)
 
     @property
     def out_dtype(self) -> torch.dtype:

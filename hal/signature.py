@@ -101,13 +101,14 @@ class Signature:
     plain_scale: bool = True  # at least 2**-10, for kernels that take a row's maximum before scaling
     large_batch: bool = False  # more than 4,096 sequences
     empty: bool = False  # q, K, V, the page table or the indices have no elements
+    single_split: bool = False  # num_splits=1 on a cache: a row's bits may depend on nothing but its own keys
 
     def __str__(self) -> str:
         dtypes = "/".join(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in (self.q_dtype, self.kv_dtype)))
         parts = [dtypes, f"heads {self.heads}/{self.kv_heads}", f"head size {self.dim}/{self.dim_v}"]
         if self.page_size is not None:
             parts.append(f"page size {self.page_size}")
-        parts += sorted(feature.value for feature in self.features)
+        parts += sorted(feature.value for feature in self.features) + ["num_splits=1"] * self.single_split
         return f"{self.op.value} on {self.device} ({', '.join(parts)})"
 
 
@@ -174,4 +175,5 @@ def signature_of(request: Request | MergeRequest, batch_invariant: bool = False)
         plain_scale=request.scale >= 2**-10,
         large_batch=request.batch > 4096,
         empty=any(tensor is not None and tensor.numel() == 0 for tensor in (*operands, table, request.indices)),
+        single_split=request.single_split,
     )

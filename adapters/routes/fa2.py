@@ -50,6 +50,7 @@ class Fa2(FlashAttention):
     families = (*NVIDIA_FAMILIES, "rocm", "dcu")
     # No window: it loads the whole tile in which one begins.
     features = COMMON_FEATURES | {Feature.BATCH_IDX}
+    takes_num_splits = True
 
     def __init__(self, device: DeviceInfo) -> None:
         super().__init__(device)

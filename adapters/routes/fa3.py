@@ -76,6 +76,7 @@ class Fa3(FlashAttention):
     families = ("sm80", "sm90")
     # No window or chunk: it loads the whole tile in which one begins.
     features = FA3_FEATURES | {Feature.LEFTPAD}
+    takes_num_splits = True
     varlen_lse_keyword: ClassVar[str]
 
     def __init__(self, device: DeviceInfo) -> None:

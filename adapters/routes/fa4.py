@@ -28,6 +28,7 @@ _LARGEST_PAGE = {"sm90": 32, "sm100": 64}
 class Fa4(FlashAttention):
     label = "FA4"
     features = COMMON_FEATURES | FA4_FEATURES
+    takes_num_splits = True
     lse_keyword: ClassVar[str]
     fixed_options: ClassVar[dict[str, Any]] = {}
 
@@ -61,7 +62,8 @@ class Fa4(FlashAttention):
         options = score_options(request) | self.fixed_options | {self.lse_keyword: operands.needs_lse(request)}
         paged = request.page_table is not None
         # Only the SM100 kernel splits, and only it may be left to choose.
-        options["num_splits"] = 0 if paged and self.device.family == "sm100" and request.dim <= 128 else 1
+        splits = paged and self.device.family == "sm100" and request.dim <= 128 and not request.single_split
+        options["num_splits"] = 0 if splits else 1
         if "max_seqlen_q" in parameters(self._varlen):
             options["max_seqlen_q"] = operands.longest_query(request)
         # The dispatcher keeps no kernel that was planned with these.

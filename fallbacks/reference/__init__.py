@@ -9,6 +9,7 @@ from attn_hal.fallbacks.reference.append import apply_append
 from attn_hal.fallbacks.reference.dense import attend_dense
 from attn_hal.fallbacks.reference.merge import merge
 from attn_hal.fallbacks.reference.sparse import attend_sparse
+from attn_hal.hal.devices import is_capturing
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.provider import Kernel, Provider
 from attn_hal.hal.request import SPARSE_OPS, Op, Request
@@ -52,9 +53,3 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Turns autocast off, which would round the scores to 16 bits."""
     casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if casting else nullcontext()
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether work for this device is being recorded into a graph."""
-    asks = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
-    return bool(asks and asks())

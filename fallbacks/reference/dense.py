@@ -12,7 +12,7 @@ from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements, 
 from attn_hal.hal.indices import Span, checked_spans, first_visible
 from attn_hal.hal.request import Op, Request
 
-_MIN_KEY_BLOCK = 256
+_MIN_KEY_BLOCK, _LONE_KEY_BLOCK = 256, 2048
 
 
 def attend_dense(request: Request) -> tuple[Tensor, Tensor]:
@@ -33,6 +33,11 @@ def _tiles(request: Request, spans: list[Span]) -> Iterator[tuple[list[Span], ra
 
     Sequences go together if they have as many queries and nearly as many keys, so that little is padding.
     """
+    if request.single_split:
+        # A BLAS orders its sums by shape, so each query goes alone, in products that only its own keys decide.
+        for span in spans:
+            yield from (([span], range(step, step + 1), _LONE_KEY_BLOCK) for step in range(span.q_len))
+        return
     alike = defaultdict(list)
     for span in spans:
         if span.q_len:

@@ -11,7 +11,7 @@ from typing import ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from attn_hal.fallbacks.reference import is_capturing
+from attn_hal.hal.devices import is_capturing
 from attn_hal.hal.errors import UnsupportedError
 
 # The mask's rows from `start` to `stop`, as (batch, queries, keys) booleans.
