@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, prepared
+from attn_hal.fallbacks.triton.program import Program, load_program
+from attn_hal.fallbacks.triton.run import kernel_of
 from attn_hal.fallbacks.triton.target import target_of
 
 _BLOCK = tl.constexpr(512)
@@ -36,11 +37,6 @@ def in_one_launch(
     target, count = target_of(device), math.prod(shape)
     dtype, words = (torch.float32, _ANY_WORD) if kept is None else (torch.int32, kept)
     sizes = (count, *shape[1:], *strides[:2], words.start, words.stop)
-    launch = prepared(load_program(PROGRAM, target).launch, -(-count // _BLOCK.value), sizes)
-
-    def repack_on(given: Tensor, stream: int) -> Tensor:
-        packed = torch.empty(shape, dtype=dtype, device=device)
-        launch(stream, (given.data_ptr(), packed.data_ptr()))
-        return packed
-
-    return on_stream(target, repack_on)
+    launch = load_program(PROGRAM, target).launch
+    kernel = kernel_of(target, (0, (shape, dtype)), (1,), [(launch, -(-count // _BLOCK.value), (sizes,))])
+    return lambda given: kernel((given,))[0]

@@ -1,10 +1,11 @@
 """The current device, and whether its stream is being captured."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
-from attn_hal.hal.provider import Kernel
+T = TypeVar("T")
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -13,16 +14,16 @@ def is_capturing(device: torch.device) -> bool:
     return bool(asks and asks())
 
 
-def on_own_device(kernel: Kernel, device: torch.device) -> Kernel:
+def on_own_device(kernel: Callable[..., T], device: torch.device) -> Callable[..., T]:
     """The kernel, with this device current while it runs: a launch goes to the current device, not its tensors'."""
     if device.type not in ("cuda", "xpu") or getattr(torch, device.type).device_count() == 1:
         return kernel
     backend, index = getattr(torch, device.type), device.index
 
-    def switching(request: Any) -> tuple[Any, ...]:
+    def switching(*arguments: Any) -> T:
         if backend.current_device() == index:
-            return kernel(request)
+            return kernel(*arguments)
         with backend.device(index):
-            return kernel(request)
+            return kernel(*arguments)
 
     return switching

@@ -8,8 +8,9 @@ from attn_hal.fallbacks.triton.common.arguments import Tile
 from attn_hal.fallbacks.triton.config import argument_types, config_of, fp8_name, padded
 from attn_hal.fallbacks.triton.plan import AttentionPlanner
 from attn_hal.fallbacks.triton.portable.append import AppendFacts, AppendPointers, AppendSizes, append_to_cache
-from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, pointer_type
-from attn_hal.fallbacks.triton.sizes import input_getter, row_strides, sizes_of
+from attn_hal.fallbacks.triton.program import Program, load_program, pointer_type
+from attn_hal.fallbacks.triton.run import kernel_of
+from attn_hal.fallbacks.triton.sizes import input_positions, row_strides, sizes_of
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.provider import Kernel, Planner
 from attn_hal.hal.request import Request
@@ -34,8 +35,9 @@ def append_program(request: Request, signature: Signature, target: Target) -> Pr
         head_block=max(1, 1024 // max(dim_padded, padded(signature.dim_v))),
         dim_padded=dim_padded,
     )
+    attention_pointers, attention_sizes = argument_types(signature)
     config = config_of(signature, target, Tile(1, 1, 4, 1))
-    return Program(append_to_cache, (*argument_types(signature), config, pointers, sizes, append_facts))
+    return Program(append_to_cache, (attention_pointers, pointers, attention_sizes, sizes, config, append_facts))
 
 
 def _after_append(request: Request) -> Request:
@@ -68,20 +70,21 @@ class AppendPlanner(Planner):
         attend = self._attention(plain).plan(plain)
         launch = load_program(append_program(request, self.signature, self.target), self.target).launch
         assert request.v_new is not None
-        batch, sizes, inputs = request.batch, sizes_of(request), input_getter(request.op)
+        batch, sizes = request.batch, sizes_of(request)
         cos, sin, new_tokens = request.rotary_cos, request.rotary_sin, request.v_new.shape[-3]
         packed = request.cu_seqlens_k_new is not None or request.cu_seqlens_q is not None
         tokens = max(new_tokens, sizes.q_tokens if cos is not None else 0, 1)
         programs = min(tokens, max(1, (8 if packed else 32) * self.target.num_sms // max(batch, 1)))
         tables = (0, 0, 0) if cos is None or sin is None else (cos.stride(0), sin.stride(0), cos.shape[0])
         new_sizes = AppendSizes(row_strides(request.k_new), row_strides(request.v_new), *tables, new_tokens, programs)
+        # The turned queries and the new lengths follow the request's fields. Attention's four results are null.
+        new = *map(Request._fields.index, _APPEND_FIELDS), len(request), len(request) + 1
+        operands = *input_positions(request.op), None, None, None, None, *new
+        write = kernel_of(self.target, operands, (), [(launch, batch * programs, (sizes, new_sizes))])
 
-        def append(request: Request, stream: int) -> tuple[Any, ...]:
+        def append(request: Request) -> tuple[Any, ...]:
             plain = _after_append(request)
-            cached = (*inputs(request), None, None, None, None)
-            new = (*(getattr(request, field) for field in _APPEND_FIELDS), plain.q, plain.seqused_k)
-            pointers, new_pointers = (tuple(0 if t is None else t.data_ptr() for t in each) for each in (cached, new))
-            launch(batch * programs, stream, pointers, sizes, None, new_pointers, new_sizes, None)
+            write((*request, plain.q, plain.seqused_k))
             return attend(plain)
 
-        return on_stream(self.target, append)
+        return append

@@ -7,15 +7,6 @@ import tempfile
 
 import torch
 
-OLDEST_TRITON = (3, 5)
-
-
-def triton_release() -> tuple[int, int]:
-    import triton
-
-    major, minor = triton.__version__.split(".")[:2]
-    return int(major), int(minor)
-
 
 def _cache_obstacle() -> str | None:
     import triton
@@ -58,8 +49,10 @@ def obstacle(device: torch.device) -> str | None:
         import triton
     except (Exception, SystemExit) as error:
         return f"Triton fails to import: {type(error).__name__}: {error}"
-    if triton_release() < OLDEST_TRITON:
-        return f"does not compile on Triton {triton.__version__}: it needs {'.'.join(map(str, OLDEST_TRITON))} or later"
+    from attn_hal.fallbacks.triton import compat
+
+    if compat.release() < compat.OLDEST:
+        return f"does not compile on Triton {triton.__version__}: it needs {compat.spelled(compat.OLDEST)} or later"
     if device.type == "cpu":
         return _interpreter_obstacle()
     if triton.knobs.runtime.interpret:

@@ -109,7 +109,7 @@ def _restore(owner: Any, saved: dict[str, Any]) -> None:
             setattr(owner, name, saved[name])
 
 
-def interpret(program: Program, programs: int, stream: int, *arguments: Any) -> None:
+def interpret(program: Program, programs: int, *arguments: Any) -> None:
     with _interpreting():
         typed = map_leaves(_argument, program.arguments, arguments)
         interpreter_builder.set_grid_dim(programs, 1, 1)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from attn_hal.fallbacks.triton.config import padded
 from attn_hal.fallbacks.triton.portable.combine import merge_states
-from attn_hal.fallbacks.triton.program import Program, load_program, on_stream, pointer_type
+from attn_hal.fallbacks.triton.program import Program, load_program, pointer_type
+from attn_hal.fallbacks.triton.run import kernel_of
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.provider import Kernel, Planner
 from attn_hal.hal.request import MERGE_TENSORS, MergeRequest
@@ -60,9 +61,5 @@ class MergePlanner(Planner):
             tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             for tensor in _tensors(request)
         )
-
-        def merge(request: MergeRequest, stream: int) -> tuple[Any, ...]:
-            launch(programs, stream, tuple(t.data_ptr() for t in _tensors(request)), (rows, strides), None)
-            return request.v_merged, request.s_merged
-
-        return on_stream(self.target, merge)
+        results = MERGE_TENSORS - 2, MERGE_TENSORS - 1
+        return kernel_of(self.target, range(MERGE_TENSORS), results, [(launch, programs, (MergeSizes(rows, strides),))])

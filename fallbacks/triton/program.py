@@ -1,27 +1,25 @@
-"""Compiles a kernel for stated argument types and launches it.
+"""Compiles a kernel for stated argument types and loads it.
 
 Triton's own launcher picks a variant from each call's values, which costs tens of microseconds and compiles again when
 a length happens to be 1 or a multiple of 16. Stating the types up front avoids both, and needs no GPU to compile.
 """
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from attn_hal.fallbacks.triton.cuda_launch import CudaLaunch, PackedLaunch
-from attn_hal.fallbacks.triton.health import triton_release
+from attn_hal.fallbacks.triton import compat
+from attn_hal.fallbacks.triton.cuda_launch import CudaLaunch, can_launch
 from attn_hal.fallbacks.triton.target import Target
-
-# Takes the number of programs, the stream, and the kernel's arguments with pointers as ints and None for constants.
-Launch = Callable[..., None]
+from attn_hal.hal.devices import on_own_device
 
 # The interpreter rewrites `triton.language` while it runs, so nothing may compile meanwhile.
 compiler_lock = threading.RLock()
@@ -52,7 +50,7 @@ def _leaves(types: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int,
 
 @dataclass(frozen=True)
 class Program:
-    """A kernel with, for each argument, a type, a tuple of types, or the constant's value."""
+    """A kernel with, for each argument, a tuple of types or the constant's value: pointers, sizes, then constants."""
 
     function: Any
     arguments: tuple[Any, ...]
@@ -63,6 +61,12 @@ class Program:
 
     def __post_init__(self) -> None:
         _hash_callees_first(self.function)
+
+    def split_types(self) -> tuple[int, tuple[Any, ...]]:
+        """The number of pointers, and the tuples of sizes that follow them."""
+        tuples = [each for each in self.arguments if isinstance(each, tuple)]
+        pointers = [each for each in tuples if isinstance(each[0], str) and each[0].startswith("*")]
+        return sum(map(len, pointers)), tuple(tuples[len(pointers) :])
 
 
 def _hash_callees_first(function: Any) -> None:
@@ -99,20 +103,39 @@ def compile_program(program: Program, target: Target) -> Any:
     options: dict[str, Any] = {"num_warps": program.warps, "num_stages": program.stages, "enable_fp_fusion": True}
     if target.backend == "cuda":
         options |= {"maxnreg": program.registers, "launch_pdl": program.dependent_launch}
-    source_type = ASTSource
-    if target.gluon and program.function.is_gluon():
-        from triton.experimental.gluon._runtime import GluonASTSource
-
-        source_type = GluonASTSource
-    source = source_type(program.function, signature, constants, attributes)
+    source = compat.source_type(program.function)(program.function, signature, constants, attributes)
     with compiler_lock:
         return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)
+
+
+class Launch(Protocol):
+    def prepare(self, programs: int, *sizes: Any) -> Any:
+        """All of a launch but its pointers: the number of programs, and the kernel's tuples of sizes."""
+
+    def start(self, prepared: Any, pointers: Sequence[int]) -> None:
+        """Launch on the current device and stream."""
+
+
+class CallLaunch:
+    """Launches by a function of the number of programs and the kernel's arguments, with None for each constant."""
+
+    def __init__(self, program: Program, call: Callable[..., None]) -> None:
+        self._call, self._types = call, [each for each in program.arguments if isinstance(each, tuple)]
+        self._constants = (None,) * (len(program.arguments) - len(self._types))
+
+    def prepare(self, programs: int, *sizes: Any) -> Any:
+        return programs, sizes
+
+    def start(self, prepared: Any, pointers: Sequence[int]) -> None:
+        (programs, sizes), rest = prepared, iter(pointers)
+        grouped = [tuple(itertools.islice(rest, len(group))) for group in self._types[: -len(sizes)]]
+        self._call(programs, *grouped, *sizes, *self._constants)
 
 
 @dataclass(frozen=True)
 class Loaded:
     launch: Launch
-    resident: int  # programs that one core runs at once
+    resident: int  # programs that one SM runs at once
     descriptor_bytes: int = 0  # that each program takes of the call's scratch memory
 
 
@@ -122,53 +145,26 @@ def load_program(program: Program, target: Target, cluster: int = 1) -> Loaded:
     if target.backend == "interpreter":
         from attn_hal.fallbacks.triton.interpreter import interpret
 
-        return Loaded(functools.partial(interpret, program), 1)
+        return Loaded(CallLaunch(program, functools.partial(interpret, program)), 1)
     assert target.device is not None
-    kernel = compile_program(program, target)
-    with getattr(torch, target.device.type).device(target.device):
-        launcher = kernel.run
-    if target.backend == "cuda" and triton_release() == (3, 6):
-        launch = CudaLaunch(kernel, program.arguments, program.dependent_launch, cluster)
-        return Loaded(launch, _resident(kernel, target), kernel.metadata.global_scratch_size)
-    function, metadata = kernel.function, kernel.packed_metadata
-
-    def wrapped_launch(programs: int, stream: int, *arguments: Any) -> None:
-        launcher(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
-
-    return Loaded(wrapped_launch, _resident(kernel, target))
+    return on_own_device(_load, target.device)(compile_program(program, target), program, target, cluster)
 
 
-def prepared(launch: Launch, programs: int, sizes: Any) -> Callable[[int, tuple[int, ...]], None]:
-    """For a kernel of (pointers, sizes, facts): its launch with these sizes, given the stream and the pointers."""
-    if isinstance(launch, CudaLaunch):
-        return PackedLaunch(launch, programs, sizes)
-    return lambda stream, pointers: launch(programs, stream, pointers, sizes, None)
+def _load(kernel: Any, program: Program, target: Target, cluster: int) -> Loaded:
+    if target.backend == "cuda" and can_launch(kernel, *program.split_types()):
+        launch = CudaLaunch(kernel, *program.split_types(), cluster, target)
+        return Loaded(launch, _resident(kernel, launch.registers, target), launch.descriptor_bytes)
+    if compat.is_gluon(program.function):
+        raise RuntimeError(f"Triton {triton.__version__} gave {kernel.name} parameters that attn-hal does not know")
+    _ = kernel.run  # This loads it.
+    through_triton = CallLaunch(program, lambda programs, *arguments: kernel[programs, 1, 1](*arguments))
+    return Loaded(through_triton, _resident(kernel, kernel.n_regs, target))
 
 
-def _resident(kernel: Any, target: Target) -> int:
+def _resident(kernel: Any, registers: int | None, target: Target) -> int:
     threads = kernel.metadata.num_warps * target.warp_size
     reserved = 1024 if target.backend == "cuda" else 0
     by_memory = (target.shared_memory + reserved) // max(kernel.metadata.shared + reserved, 1)
     register_file = 2**17 if target.backend == "hip" else 2**16
-    by_registers = register_file // (threads * (-(-max(kernel.n_regs or 128, 32) // 8) * 8))
+    by_registers = register_file // (threads * (-(-max(registers or 128, 32) // 8) * 8))
     return max(1, min(by_memory, by_registers, 16))
-
-
-def on_stream(target: Target, run: Callable[[Any, int], Any]) -> Callable[[Any], Any]:
-    """Turn `run(request, stream)` into a kernel that uses the target device's current stream."""
-    device = target.device
-    assert device is not None
-    if device.type == "cpu":
-        return lambda request: run(request, 0)
-    module, index = getattr(torch, device.type), device.index
-    current_stream = triton.runtime.driver.active.get_current_stream
-    if module.device_count() == 1:
-        return lambda request: run(request, current_stream(index))
-
-    def guarded(request: Any) -> Any:
-        if module.current_device() == index:
-            return run(request, current_stream(index))
-        with module.device(index):
-            return run(request, current_stream(index))
-
-    return guarded

@@ -1,18 +1,23 @@
-"""The per-call path: allocate the results, gather the pointers, launch."""
+"""The per-call path of every kernel: allocate the results, gather the pointers, launch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from attn_hal.fallbacks.triton.common.arguments import Sizes
-from attn_hal.fallbacks.triton.cuda_launch import PackedLaunch, launch_address
-from attn_hal.fallbacks.triton.program import Launch, on_stream, prepared
-from attn_hal.fallbacks.triton.sizes import input_getter, input_positions
+from attn_hal.fallbacks.triton.cuda_launch import CudaLaunch
+from attn_hal.fallbacks.triton.program import Launch
+from attn_hal.fallbacks.triton.sizes import input_positions
 from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal.devices import on_own_device
 from attn_hal.hal.fastpath.runner import Operand, runner
 from attn_hal.hal.provider import Kernel
 from attn_hal.hal.request import Op, Request
+
+_OUT = Request._fields.index("out")
+_inputs = functools.cache(input_positions)
 
 
 class Step(NamedTuple):
@@ -22,60 +27,64 @@ class Step(NamedTuple):
     scratch_floats: int = 0
 
 
-def _scratch_allocator(device: torch.device) -> tuple[Callable[[int, int], int], Callable[[int], object]]:
-    """Scratch memory comes from torch's allocator in each call, so it belongs to the call's stream or graph."""
-    if device.type == "cuda":
-        # These skip making a tensor, which would cost a tenth of the whole call.
-        return torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
-    held: dict[int, torch.Tensor] = {}
+def kernel_of(
+    target: Target, operands: Sequence[Operand], results: Sequence[int], steps: Sequence[tuple[Launch, int, Any]]
+) -> Kernel:
+    """A kernel that takes a tuple, launches on the operands, and returns those that `results` number.
 
-    def allocate(size: int, stream: int) -> int:
-        memory = torch.empty(size, dtype=torch.uint8, device=device)
-        held[memory.data_ptr()] = memory
-        return memory.data_ptr()
+    A step is a launch, its number of programs and its tuples of sizes. Memory comes from torch in each call, and so
+    belongs to the call's stream or graph.
+    """
+    device = target.device
+    assert device is not None
+    launches = [launch for launch, programs, _ in steps if programs]
+    prepared = [launch.prepare(programs, *sizes) for launch, programs, sizes in steps if programs]
+    in_python = functools.partial(_python_runner(device), operands, results, launches, prepared)
+    entries = [launch.entry for launch in launches if isinstance(launch, CudaLaunch)]
+    if not launches or len(entries) < len(launches):
+        return in_python
+    return runner(in_python, device.index, entries[0], operands, results, prepared)
 
-    return allocate, held.pop
+
+@functools.cache
+def _python_runner(device: torch.device) -> Callable[..., tuple[Any, ...]]:
+    def run(operands: Any, results: Any, launches: Any, prepared: Any, fields: Sequence[Any]) -> tuple[Any, ...]:
+        tensors = [
+            fields[each] if type(each) is int else each and torch.empty(each[0], dtype=each[1], device=device)
+            for each in operands
+        ]
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        for launch, each in zip(launches, prepared, strict=True):
+            launch.start(each, pointers)
+        return tuple([tensors[place] for place in results])
+
+    return on_own_device(run, device)
 
 
 def launching(steps: Sequence[Step], example: Request, target: Target) -> Kernel:
-    """A kernel that runs these steps for requests of the example's geometry."""
-    inputs, device, empty = input_getter(example.op), example.query.device, torch.empty
-    out_shape, out_dtype, lse_shape = example.out_shape, example.out_dtype, example.lse_shape
-    wants_lse, wants_max_logits = example.return_lse, example.op is Op.SPARSE_PREFILL
+    """An attention kernel that runs these steps for requests of the example's geometry."""
+    inputs, sparse_prefill = _inputs(example.op), example.op is Op.SPARSE_PREFILL
+    new_out = example.out_shape, example.out_dtype
+    new_lse = (example.lse_shape, torch.float32) if example.return_lse or sparse_prefill else None
     # No tile covers the rows that seqused_q leaves out, nor any row of a batch with no sequences.
     clears = example.seqused_q is not None or not steps
-    writes_callers_out = example.has_plain_out and not clears
-    scratch_bytes = 4 * max((step.scratch_floats for step in steps), default=0)
-    allocate, release = _scratch_allocator(device)
-    launches = [prepared(step.launch, step.programs, step.sizes) for step in steps]
-
-    def run(request: Any, stream: int) -> tuple[Any, ...]:
-        out = request.out if writes_callers_out else empty(out_shape, dtype=out_dtype, device=device)
-        lse = empty(lse_shape, dtype=torch.float32, device=device) if wants_lse else None
-        max_logits = empty(lse_shape, dtype=torch.float32, device=device) if wants_max_logits else None
-        if clears:
-            out.zero_()
-            if lse is not None:
-                lse.fill_(-torch.inf)
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (*inputs(request), out, lse, max_logits)]
-        scratch = allocate(scratch_bytes, stream) if scratch_bytes else 0
-        try:
-            arguments = (*pointers, scratch)
-            for launch in launches:
-                launch(stream, arguments)
-        finally:
-            if scratch:
-                release(scratch)
-        return (out, max_logits, lse) if wants_max_logits else (out, lse)
-
-    kernel = on_stream(target, run)
-    packed = [launch for launch in launches if isinstance(launch, PackedLaunch)]
-    if clears or not packed:
+    out: Operand = len(example) if clears else _OUT if example.has_plain_out else new_out
+    lse: Operand = len(example) + 1 if clears else new_lse
+    floats = max([step.scratch_floats for step in steps], default=0)
+    scratch = ((floats,), torch.float32) if floats else None
+    at = len(inputs)
+    kernel = kernel_of(
+        target,
+        (*inputs, out, lse, new_lse if sparse_prefill else None, scratch),
+        (at, at + 2, at + 1) if sparse_prefill else (at, at + 1),
+        [(step.launch, step.programs, (step.sizes,)) for step in steps],
+    )
+    if not clears:
         return kernel
-    operands: list[Operand] = [*input_positions(example.op)]
-    out_at = len(operands)
-    operands.append(Request._fields.index("out") if writes_callers_out else (out_shape, out_dtype))
-    operands += [(lse_shape, torch.float32) if wanted else None for wanted in (wants_lse, wants_max_logits)]
-    operands.append(((scratch_bytes,), torch.uint8) if scratch_bytes else None)
-    results = (out_at, out_at + 2, out_at + 1) if wants_max_logits else (out_at, out_at + 1)
-    return runner(kernel, device.index, launch_address(), operands, results, [each.packed() for each in packed])
+
+    def on_cleared_results(request: Request) -> tuple[Any, ...]:
+        out = torch.zeros(new_out[0], dtype=new_out[1], device=target.device)
+        lse = new_lse and torch.full(new_lse[0], -torch.inf, dtype=torch.float32, device=target.device)
+        return kernel((*request, out, lse))
+
+    return on_cleared_results

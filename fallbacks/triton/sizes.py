@@ -1,8 +1,5 @@
 """A request's tensors as the kernels' pointers and sizes."""
 
-import operator
-from collections.abc import Callable
-
 from torch import Tensor
 
 from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Pointers, Schedule, Sizes
@@ -20,10 +17,6 @@ def input_positions(op: Op) -> list[int]:
     if op in SPARSE_OPS:
         fields |= {"table": "indices", "seqused_k": "topk_length"}
     return [Request._fields.index(fields.get(name, name)) for name in _INPUT_POINTERS]
-
-
-def input_getter(op: Op) -> Callable[[Request], tuple[Tensor | None, ...]]:
-    return operator.itemgetter(*input_positions(op))
 
 
 def row_strides(tensor: Tensor | None, batched: bool = False) -> tuple[int, int, int]:

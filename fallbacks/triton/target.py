@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 
-from attn_hal.fallbacks.triton.health import triton_release
+from attn_hal.fallbacks.triton import compat
 from attn_hal.hal.settings import device_info
-
-# Gluon's interface still changes between releases, so the Hopper kernels run only on those they were tested with.
-GLUON_RELEASES = {(3, 6)}
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,13 @@ def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         # A few cores, so that the interpreter splits sequences as a GPU does.
         return Target("interpreter", None, 32, 6, 2**20, device)
-    import triton
-
     info = device_info(device)
     with getattr(torch, device.type).device(device):
         chip = triton.runtime.driver.active.get_current_target()
         shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    gluon = chip.backend == "cuda" and chip.arch == 90 and triton_release() in GLUON_RELEASES
+    gluon = (
+        chip.backend == "cuda"
+        and chip.arch == 90
+        and compat.OLDEST_FOR_HOPPER <= compat.release() <= compat.NEWEST_KNOWN
+    )
     return Target(chip.backend, chip.arch, chip.warp_size, info.cores, shared_memory, device, gluon)

@@ -9,7 +9,7 @@ import torch
 from attn_hal.hal.fastpath.extension import extension
 from attn_hal.hal.provider import Kernel
 
-# A position in the request, the shape and type of a tensor to allocate, or a null pointer.
+# A position in the tuple that the kernel is given, the shape and type of a tensor to allocate, or a null pointer.
 Operand = int | tuple[Sequence[int], torch.dtype] | None
 
 # A launch is this header, in `struct`'s notation, and then the function's parameters, which begin with the operands'

@@ -192,7 +192,7 @@ def test_a_gpu_without_fp8(process):
 @pytest.fixture
 def triton_on_a_gpu(process, monkeypatch):
     """The triton provider judges CPU calls as it would on a GPU."""
-    pytest.importorskip("triton", minversion="3.5")
+    pytest.importorskip("triton", minversion="3.4")
     from attn_hal.fallbacks.triton import TritonProvider, health, target
 
     gpu = target.Target("cuda", 80, 32, 108, 163 << 10)

@@ -1,6 +1,5 @@
 """Every kernel compiles for each GPU family, within its shared memory, with no GPU present."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -11,20 +10,20 @@ from attn_hal.conformance.merge import Merge
 from attn_hal.conformance.sparse import Sparse
 from attn_hal.hal.dispatch import request_of
 
-pytest.importorskip("triton", minversion="3.5")
+pytest.importorskip("triton", minversion="3.4")
 
+from attn_hal.fallbacks.triton import compat
 from attn_hal.fallbacks.triton.append import append_program
-from attn_hal.fallbacks.triton.cuda_launch import parameter_format
-from attn_hal.fallbacks.triton.health import triton_release
+from attn_hal.fallbacks.triton.cuda_launch import can_launch
 from attn_hal.fallbacks.triton.merge import merge_program
 from attn_hal.fallbacks.triton.portable.tiles import least_shared_memory
 from attn_hal.fallbacks.triton.program import compile_program
-from attn_hal.fallbacks.triton.target import GLUON_RELEASES, Target
+from attn_hal.fallbacks.triton.target import Target
 from attn_hal.fallbacks.triton.variants import Variant, program_for
 
 TARGETS = {
     "sm_80": Target("cuda", 80, 32, 108, 163 << 10),
-    "sm_90": Target("cuda", 90, 32, 132, 227 << 10, gluon=triton_release() in GLUON_RELEASES),
+    "sm_90": Target("cuda", 90, 32, 132, 227 << 10, gluon=compat.release() >= compat.OLDEST_FOR_HOPPER),
     "sm_100": Target("cuda", 100, 32, 148, 227 << 10),
     "sm_120": Target("cuda", 120, 32, 170, 99 << 10),
     "gfx942": Target("hip", "gfx942", 64, 304, 64 << 10),
@@ -57,6 +56,7 @@ def _assert_fits(program, target):
     kernel = compile_program(program, target)
     assert kernel.kernel.startswith(b"\x7fELF")
     assert kernel.metadata.shared <= target.shared_memory
+    assert can_launch(kernel, *program.split_types()) == (target.backend == "cuda")
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -86,13 +86,3 @@ def test_hopper_kernels_overlap_their_products():
         assert program.function.is_gluon()
         code = compile_program(program, target).asm["sass"]
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA"), (spec, variant)
-
-
-@pytest.mark.skipif(triton_release() != (3, 6), reason="other releases use Triton's own launcher")
-@pytest.mark.parametrize("kernel", ["decode", "prefill-192"])
-def test_the_packed_parameters_are_the_kernel_s(kernel):
-    (spec, variant), target = KERNELS[kernel], TARGETS["sm_90"]
-    program = program_for(variant, _request(spec)[1], target)
-    declared = re.findall(r"^\s*\.param \.(\w+) ", compile_program(program, target).asm["ptx"], re.MULTILINE)
-    spellings = {"P": "u64", "q": "u64", "i": "u32", "f": "f32"}
-    assert [spellings[code] for code in parameter_format(program.arguments)] == declared

@@ -14,7 +14,7 @@ from attn_hal.conformance import Attention, Sparse, compare, verify
 from attn_hal.conformance.attention import MLA, VARLEN
 from attn_hal.hal.dispatch import request_of
 
-pytest.importorskip("triton", minversion="3.5")
+pytest.importorskip("triton", minversion="3.4")
 
 from attn_hal.fallbacks.triton.plan import AttentionPlanner
 from attn_hal.fallbacks.triton.target import target_of

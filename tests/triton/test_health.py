@@ -11,7 +11,7 @@ from attn_hal.conformance import Attention
 from attn_hal.fallbacks.triton import TritonProvider, health
 from attn_hal.hal.dispatch import request_of
 
-pytest.importorskip("triton", minversion="3.5")
+pytest.importorskip("triton", minversion="3.4")
 
 import triton
 

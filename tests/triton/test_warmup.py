@@ -10,7 +10,7 @@ import attn_hal
 from attn_hal.conformance import Attention, Sparse
 from attn_hal.conformance.attention import MLA, VARLEN
 
-pytest.importorskip("triton", minversion="3.5")
+pytest.importorskip("triton", minversion="3.4")
 
 from attn_hal.fallbacks.triton import append, merge, plan, program
 
@@ -36,7 +36,7 @@ def asked_for(monkeypatch):
 
     def load(wanted, target, cluster=1):
         programs.add(wanted)
-        return replace(program.load_program(wanted, target), launch=lambda *arguments: None)
+        return replace(program.load_program(wanted, target), launch=program.CallLaunch(wanted, lambda *arguments: None))
 
     for module in (append, merge, plan):
         monkeypatch.setattr(module, "load_program", load)

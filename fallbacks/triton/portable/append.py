@@ -90,7 +90,7 @@ def _store_in_cache(C: tl.constexpr, F: tl.constexpr, pointers: Value, x: Value,
 
 
 @triton.jit
-def append_to_cache(P: Value, S: Value, C: tl.constexpr, A: Value, N: Value, F: tl.constexpr) -> None:
+def append_to_cache(P: Value, A: Value, S: Value, N: Value, C: tl.constexpr, F: tl.constexpr) -> None:
     """A few programs share each sequence's tokens. A token with no place in the cache is dropped."""
     batch, own = tl.program_id(0) // N.programs, tl.program_id(0) % N.programs
     seq = load_sequence(P, S, C, batch)

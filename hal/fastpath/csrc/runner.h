@@ -25,11 +25,11 @@ class Runner {
   }
 
   Object run(PyObject* request) const {
-    if (!current_device_.is_none() && current_device_().integer() != device_index_.integer()) return in_python(request);
+    if (!current_device_.is_none() && current_device_().integer() != device_index_.integer()) return in_python_(request);
     void* const stream = reinterpret_cast<void*>(current_stream_(device_index_.get()).integer());
     Tensors tensors;
     // These kernels write only their results, so after a failure Python can start again, and word the error.
-    if (!borrow_fields(request, tensors) || !allocate_and_launch(tensors, stream)) return in_python(request);
+    if (!borrow_fields(request, tensors) || !allocate_and_launch(tensors, stream)) return in_python_(request);
     Object results = Object::steal(PyTuple_New(results_.size()));
     for (size_t i = 0; i < results_.size(); ++i) {
       const Handle tensor = tensors.handles[results_[i]];
@@ -159,8 +159,6 @@ class Runner {
                      nullptr};
     return !launch_kernel_(&header.config, header.function, nullptr, extra);
   }
-
-  Object in_python(PyObject* request) const { return in_python_(torch->as_request(request).get()); }
 
   Object in_python_, device_index_, current_device_, current_stream_;
   LaunchKernel launch_kernel_;

@@ -1,0 +1,38 @@
+"""What differs between Triton's releases. Nothing else looks at a version."""
+
+import re
+from typing import Any
+
+import triton
+
+OLDEST = (3, 4)
+OLDEST_FOR_HOPPER = (3, 6)
+# A later release is used too, and its Hopper kernels once they have passed a trial.
+NEWEST_KNOWN = (3, 9)
+
+
+def release() -> tuple[int, int]:
+    major, minor = re.findall(r"\d+", triton.__version__)[:2]
+    return int(major), int(minor)
+
+
+def spelled(release: tuple[int, int]) -> str:
+    return "{}.{}".format(*release)
+
+
+def is_gluon(function: Any) -> bool:
+    return release() >= OLDEST_FOR_HOPPER and function.is_gluon()
+
+
+def source_type(function: Any) -> Any:
+    """What `triton.compile` takes this function in."""
+    if not is_gluon(function):
+        return triton.compiler.ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    return GluonASTSource
+
+
+def implicit_pointers(metadata: Any) -> int:
+    """Triton ends a CUDA kernel's parameters with a pointer to TMA descriptors and, from 3.5, one for its profiler."""
+    return sum(name.endswith("_scratch_size") for name in metadata._fields)
