@@ -18,7 +18,7 @@ from attn_hal.hal.signature import Feature, Signature
 
 # FlashMLA's V is the start of K.
 _MLA_STAND_INS = {"v": "k", "v_descale": "k_descale"}
-_pack_addresses = struct.Struct(f"q{3 + len(abi.ADDRESSED)}P").pack
+_encode_addresses = struct.Struct(f"q{3 + len(abi.ADDRESSED)}P").pack
 
 
 class AttentionPlanner(Planner):
@@ -53,7 +53,7 @@ class AttentionPlanner(Planner):
             lse = empty(lse_shape, dtype=torch.float32, device=cpu) if has_lse else None
             max_logits = request.new_lse() if has_logits else None
             addresses = [0 if t is None else t.data_ptr() for t in (out, lse, max_logits, *tensors_of(request))]
-            if status := attend(_pack_addresses(torch.get_num_threads(), *addresses) + geometry):
+            if status := attend(_encode_addresses(torch.get_num_threads(), *addresses) + geometry):
                 _fail(request, status)
             return (out, max_logits, lse) if has_logits else (out, lse)
 

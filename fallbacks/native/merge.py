@@ -13,7 +13,7 @@ from attn_hal.hal.provider import Kernel, Planner
 from attn_hal.hal.request import MERGE_TENSORS, MergeRequest
 from attn_hal.hal.validate import has_unit_rows
 
-_pack_addresses = struct.Struct(f"q{len(abi.MERGE_ADDRESSED)}P").pack
+_encode_addresses = struct.Struct(f"q{len(abi.MERGE_ADDRESSED)}P").pack
 
 
 class MergePlanner(Planner):
@@ -41,7 +41,7 @@ class MergePlanner(Planner):
 
         def kernel(request: Any) -> tuple[Any, ...]:
             addresses = [tensor.data_ptr() for tensor in request[:MERGE_TENSORS]]
-            merge_states(_pack_addresses(torch.get_num_threads(), *addresses) + geometry)
+            merge_states(_encode_addresses(torch.get_num_threads(), *addresses) + geometry)
             return request.v_merged, request.s_merged
 
         return kernel

@@ -41,9 +41,9 @@ struct Call {
   Strides q_descale_strides, k_descale_strides, v_descale_strides;
   int64_t batch, heads, kv_heads;
   int64_t dim, dim_qv, dim_v;  // `dim` is 0 under only_qv, `dim_qv` without qv.
-  int64_t queries;             // Per sequence, or in all if they are packed.
+  int64_t queries;             // Per sequence, or in all if they are varlen.
   int64_t cache_rows;          // Rows of the dense cache or of the page table.
-  int64_t capacity;            // Keys that such a row holds, or all the packed keys.
+  int64_t capacity;            // Keys that such a row holds, or all the varlen keys.
   int64_t uniform_length;      // -1 if not given.
   int64_t pages, page_size;    // `page_size` is 0 unless keys are found through a table or indices.
   int64_t table_stride;        // In entries.

@@ -88,10 +88,10 @@ void merge_states(const MergeCall& call) {
 
 // The caller's bytes need not be aligned.
 template <class Struct>
-Struct unpack(const void* bytes) {
-  Struct unpacked;
-  std::memcpy(&unpacked, bytes, sizeof unpacked);
-  return unpacked;
+Struct aligned_copy(const void* bytes) {
+  Struct copy;
+  std::memcpy(&copy, bytes, sizeof copy);
+  return copy;
 }
 
 }  // namespace
@@ -105,13 +105,13 @@ Isa attn_hal_best_isa(Isa cap) { return best_isa(cap); }
 
 Status attn_hal_attend(const void* call) {
   try {
-    return attend(unpack<Call>(call));
+    return attend(aligned_copy<Call>(call));
   } catch (const std::exception&) {  // Only allocations throw.
     return Status::out_of_memory;
   }
 }
 
-void attn_hal_merge_states(const void* call) { merge_states(unpack<MergeCall>(call)); }
+void attn_hal_merge_states(const void* call) { merge_states(aligned_copy<MergeCall>(call)); }
 }
 #pragma GCC visibility pop
 

@@ -19,7 +19,7 @@
 
 namespace attn_hal {
 
-// Flushes subnormal results to zero while it lives: tiny softmax weights would each take a microcode assist. It also
+// Flushes subnormal results to zero while it lives: each tiny p would take a microcode assist. It also
 // makes every thread round alike, whatever its owner had set.
 class FloatMode {
 #ifdef ATTN_HAL_X86

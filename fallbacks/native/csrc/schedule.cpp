@@ -18,7 +18,7 @@ constexpr int64_t kTileBytes = 256 << 10;
 // What a narrow task prefetches at a time.
 constexpr int64_t kNarrowTileBytes = 128 << 10;
 constexpr int64_t kMinSplitKeys = 128;
-// Fetching and packing a key costs about as much as this many rows of arithmetic on it.
+// Fetching a key and copying it into a panel costs about as much as this many rows of arithmetic on it.
 constexpr double kKeyCostInRows = 32;
 // A few microseconds: less is not worth waking a thread for.
 constexpr double kMinTaskCost = 1 << 20;

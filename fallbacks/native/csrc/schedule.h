@@ -12,7 +12,7 @@ namespace attn_hal {
 
 constexpr int64_t kBlockRows = 32;    // Rows that go through scores, softmax and values together.
 constexpr int64_t kNarrowTileKeys = 64;
-constexpr int64_t kMaxTileKeys = 256;  // Keys packed at a time.
+constexpr int64_t kMaxTileKeys = 256;  // Keys copied into panels at a time.
 
 // Some rows of some KV heads. Row r of a head is query token r / group and query head r % group of that head's group,
 // so a key is read once for all the heads and tokens that share it.

@@ -33,16 +33,16 @@ bool pages_exist(const Call& call, const Sequence& sequence) {
 
 bool read_keys(const Call& call, Sequence& sequence) {
   const int64_t b = sequence.batch;
-  const bool paged = call.page_size > 0, packed = call.cu_seqlens_k && !paged;
+  const bool paged = call.page_size > 0, varlen = call.cu_seqlens_k && !paged;
   int64_t length = call.cu_seqlens_k ? call.cu_seqlens_k[b + 1] - call.cu_seqlens_k[b] : call.capacity;
-  const int64_t room = packed ? length : call.capacity;
+  const int64_t room = varlen ? length : call.capacity;
   if (call.uniform_length >= 0) length = call.uniform_length;
   if (call.seqused_k) length = call.seqused_k[b];
   const int64_t left_padding = call.cache_leftpad ? call.cache_leftpad[b] : 0;
   if (!within(length, 0, room) || !within(left_padding, 0, length)) return false;
-  sequence.first_key = (packed ? call.cu_seqlens_k[b] : 0) + left_padding;
+  sequence.first_key = (varlen ? call.cu_seqlens_k[b] : 0) + left_padding;
   sequence.keys = length - left_padding;
-  if (packed) return true;
+  if (varlen) return true;
   sequence.cache_row = call.cache_batch_idx ? call.cache_batch_idx[b] : b;
   if (!within(sequence.cache_row, 0, call.cache_rows - 1)) return false;
   if (!paged || sequence.keys == 0 || sequence.queries == 0) return true;
@@ -69,8 +69,8 @@ bool read_sequences(const Call& call, std::vector<Sequence>& sequences) {
     return true;
   }
   if (call.cu_seqlens_q && !offsets_rise(call.cu_seqlens_q, call.batch, call.queries)) return false;
-  const int64_t packed_keys = call.page_size > 0 ? INT32_MAX : call.capacity;
-  if (call.cu_seqlens_k && !offsets_rise(call.cu_seqlens_k, call.batch, packed_keys)) return false;
+  const int64_t most_keys = call.page_size > 0 ? INT32_MAX : call.capacity;
+  if (call.cu_seqlens_k && !offsets_rise(call.cu_seqlens_k, call.batch, most_keys)) return false;
   for (int64_t b = 0; b < call.batch; ++b) {
     Sequence sequence{};
     sequence.batch = b;

@@ -5,7 +5,7 @@
 namespace attn_hal {
 namespace {
 ATTN_HAL_BEGIN_TARGET("avx2,fma,f16c")
-#include "lanes_avx2.h"
+#include "simd_avx2.h"
 #include "operands_float.h"
 #include "multiply_vectors.h"
 #include "../kernel/kernel.h"

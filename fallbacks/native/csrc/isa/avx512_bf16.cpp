@@ -5,7 +5,7 @@
 namespace attn_hal {
 namespace {
 ATTN_HAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")
-#include "lanes_avx512.h"
+#include "simd_avx512.h"
 #include "operands_bf16.h"
 #include "multiply_vectors.h"
 #include "../kernel/kernel.h"

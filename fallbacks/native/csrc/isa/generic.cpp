@@ -3,7 +3,7 @@
 
 namespace attn_hal {
 namespace {
-#include "lanes_generic.h"
+#include "simd_generic.h"
 #include "operands_float.h"
 #include "multiply_vectors.h"
 #include "../kernel/kernel.h"

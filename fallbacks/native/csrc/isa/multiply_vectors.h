@@ -1,4 +1,4 @@
-// Packed products on vector registers, which need no setting up.
+// Panel products on vector registers, which need no setting up.
 #pragma once
 
 #include "../kernel/vector_product.h"

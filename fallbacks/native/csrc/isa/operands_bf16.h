@@ -35,8 +35,8 @@ ATTN_HAL_INLINE void restore_columns(Format /*bf16*/, float* sums) {
   store(sums + kLanes, _mm512_permutex2var_epi64(first, _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15), second));
 }
 
-// Within 4e-6, which is for the LSE's sake: the weights themselves are rounded to bfloat16.
-ATTN_HAL_INLINE Floats weight_of(Floats exponent) {
+// Within 4e-6, which is for the LSE's sake: p itself is rounded to bfloat16.
+ATTN_HAL_INLINE Floats p_of(Floats exponent) {
   const Floats f = _mm512_reduce_ps(exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   const Floats power = (((f * 0.0134266922f + 0.0522424616f) * f + 0.241280213f) * f + 0.693044841f) * f + 1;
   return _mm512_scalef_ps(power, exponent);

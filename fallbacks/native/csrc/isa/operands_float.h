@@ -44,7 +44,7 @@ ATTN_HAL_INLINE void restore_columns(Format format, float* sums) {
   for (int i = 0; i < kLanes; ++i) sums[2 * i] = given[i], sums[2 * i + 1] = given[kLanes + i];
 }
 
-ATTN_HAL_INLINE Floats weight_of(Floats exponent) {
+ATTN_HAL_INLINE Floats p_of(Floats exponent) {
   const PowerOfTwo power = power_of_two(exponent);
   return power.whole * power.excess + power.whole;
 }

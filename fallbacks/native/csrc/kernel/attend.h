@@ -2,7 +2,7 @@
 #pragma once
 
 #include "group_scales.h"
-#include "packed.h"
+#include "panels.h"
 #include "results.h"
 #include "softmax.h"
 #include "tiles.h"
@@ -16,7 +16,10 @@ using NarrowProducts = StreamedProducts;
 using NarrowProducts = InPlaceProducts;
 #endif
 
-// `Products` is PackedProducts or NarrowProducts.
+// Up to this many rows, copying a tile into panels costs more than the products do.
+constexpr int64_t kNarrowProductRows = 16;
+
+// `Products` is PanelProducts or NarrowProducts.
 template <class Products>
 class Attention {
  public:
@@ -67,11 +70,11 @@ class Attention {
           const char* const qv = call_.qv + call_.qv_strides.offset(sequence.batch, query, q_head);
           stage_query(call_.q_format, qv, call_.dim_qv, staged_format(call_.kv_format), operands + space_.q_words);
         }
-        space_.totals[slot] = Floats{};
-        space_.references[slot] = -kInfinity;
+        space_.row_sums[slot] = Floats{};
+        space_.row_maxes[slot] = -kInfinity;
       }
     }
-    std::memset(space_.sums, 0, slot_of(rows_.heads, 0) * space_.sum_stride * sizeof(float));
+    std::memset(space_.acc, 0, slot_of(rows_.heads, 0) * space_.acc_stride * sizeof(float));
   }
 
   void attend_block(const Tile& tile, const Softmax& softmax, int64_t head, int64_t first_row) {
@@ -91,20 +94,20 @@ class Attention {
     }
 
     const int64_t origin = tile.first_key + begin, score_stride = space_.score_stride;
-    float* const sums = space_.sums + slot * space_.sum_stride;
+    float* const acc = space_.acc + slot * space_.acc_stride;
     for (int64_t row = 0; row < rows; ++row) {
       float* const scores = space_.scores + row * score_stride;
       softmax.rewrite(scores, space_.qv_scores + (softmax.two_parts() ? row * score_stride : 0), count);
-      softmax.mask(scores, count, {visible[row].begin - origin, std::min(visible[row].end - origin, seen_end - begin)});
-      softmax.weigh(
+      softmax.apply_mask(scores, count, {visible[row].begin - origin, std::min(visible[row].end - origin, seen_end - begin)});
+      softmax.online_softmax(
           scores, count,
-          {space_.references + slot + row, space_.totals + slot + row, sums + row * space_.sum_stride, space_.columns},
-          space_.weights + row * space_.weight_stride);
+          {space_.row_maxes + slot + row, space_.row_sums + slot + row, acc + row * space_.acc_stride, space_.columns},
+          space_.p + row * space_.p_stride);
       lookahead_.spend(10 * count / kLanes);
     }
 
     products_.add_values(
-        {space_.weights, space_.weight_stride, sums, space_.sum_stride, rows, space_.columns, count / kPerWord, true},
+        {space_.p, space_.p_stride, acc, space_.acc_stride, rows, space_.columns, count / kPerWord, true},
         begin);
   }
 
@@ -113,15 +116,15 @@ class Attention {
       const double unit = softmax_of(head).unit();
       for (int64_t row = 0; row < rows_.count; ++row) {
         const int64_t slot = slot_of(head, row);
-        float* const sums = space_.sums + slot * space_.sum_stride;
-        for (int64_t i = 0; i < space_.columns; i += kStep) restore_columns(staged_format(call_.kv_format), sums + i);
-        const RowSummary summary{space_.references[slot] * unit, lane_sum(space_.totals[slot])};
+        float* const acc = space_.acc + slot * space_.acc_stride;
+        for (int64_t i = 0; i < space_.columns; i += kStep) restore_columns(staged_format(call_.kv_format), acc + i);
+        const RowSummary summary{space_.row_maxes[slot] * unit, lane_sum(space_.row_sums[slot])};
         if (task_.split_group < 0) {
-          write_row(call_, rows_, head, row, summary, sums);
+          write_row(call_, rows_, head, row, summary, acc);
         } else {
           char* const record = partials + task_.partial_offset + (head * rows_.count + row) * record_bytes(call_);
           store(record, summary);
-          for (int64_t i = 0; i < space_.columns; i += kLanes) store(record_sums(record) + i, load(sums + i));
+          for (int64_t i = 0; i < space_.columns; i += kLanes) store(record_acc(record) + i, load(acc + i));
         }
       }
     }
@@ -137,9 +140,11 @@ class Attention {
 
 inline void attend(const Call& call, const Schedule& schedule, const Task& task, char* memory, char* partials) {
   const Workspace workspace(call, schedule, task.tile_keys, memory);
-  if (NarrowProducts::serves(call, task)) {
+  const bool narrow = task.rows.count <= kNarrowProductRows && task.tile_keys <= kNarrowTileKeys;
+  const bool scores = NarrowProducts::kScoresByGroups || !scores_by_groups(call.kv_format);
+  if (narrow && scores && NarrowProducts::serves(call)) {
     Attention<NarrowProducts>(call, task, workspace).run(partials);
   } else {
-    Attention<PackedProducts>(call, task, workspace).run(partials);
+    Attention<PanelProducts>(call, task, workspace).run(partials);
   }
 }

@@ -1,4 +1,4 @@
-// The two products for a few rows, as in decode: packing would cost more than they do, so they read the cache itself.
+// The two products for a few rows, as in decode: panels would cost more than they do, so they read the cache itself.
 #pragma once
 
 #include "product.h"
@@ -68,15 +68,12 @@ void dot_products(const Product& product, const RowList& keys, Lookahead& lookah
   if (row < product.rows) dot_rows<Stored, 1, 4>(product, row, keys, lookahead);
 }
 
-// PackedProducts says what each function does.
+// PanelProducts says what each function does.
 class InPlaceProducts {
  public:
   static constexpr bool kScoresByGroups = true;
 
-  // Up to this many rows, reading the cache in place beats packing it.
-  static bool serves(const Call&, const Task& task) {
-    return task.rows.count <= 16 && task.tile_keys <= kNarrowTileKeys;
-  }
+  static bool serves(const Call&) { return true; }
 
   InPlaceProducts(const Call& call, const Task&, const Workspace& workspace, Lookahead& lookahead)
       : space_(workspace), lookahead_(lookahead), reader_(call, workspace, lookahead) {}

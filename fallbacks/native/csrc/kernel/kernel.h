@@ -1,4 +1,4 @@
-// The algorithm, for whichever lanes, operands and multiplier were included before it.
+// The algorithm, for whichever vectors, operands and multiplier were included before it.
 #pragma once
 
 #include "attend.h"

@@ -1,24 +1,24 @@
-// From a row's sums to the caller's tensors, directly or through the records of several splits.
+// From a row's acc to the caller's tensors, directly or through the records of several splits.
 #pragma once
 
 #include "numbers.h"
 #include "softmax.h"
 
-// The row's weights are exp(logit - peak), and add up to `total`.
+// The row's p is exp(logit - row_max), and adds up to `row_sum`.
 struct RowSummary {
-  double peak, total;
+  double row_max, row_sum;
 };
 
 // `head` and `row` count from the first of `rows`.
 inline void write_row(const Call& call, const Rows& rows, int64_t head, int64_t row, RowSummary summary,
-                      const float* sums) {
+                      const float* acc) {
   const int64_t batch = rows.sequence->batch, kv_head = rows.first_head + head, group = call.group();
   const int64_t query = rows.sequence->first_query + (rows.first + row) / group;
   const int64_t q_head = kv_head * group + (rows.first + row) % group;
-  const bool empty = summary.total == 0;
-  double factor = descale_at(call.v_descale, call.v_descale_strides, batch, kv_head) / summary.total;
+  const bool empty = summary.row_sum == 0;
+  double factor = descale_at(call.v_descale, call.v_descale_strides, batch, kv_head) / summary.row_sum;
   double lse = call.flash_mla ? kInfinity : -kInfinity;
-  if (!empty && (call.lse || call.sinks)) lse = summary.peak + std::log(summary.total);
+  if (!empty && (call.lse || call.sinks)) lse = summary.row_max + std::log(summary.row_sum);
   if (call.sinks) {
     const double sink = load_float(call.sinks_format, call.sinks + q_head * element_bytes(call.sinks_format));
     factor /= 1 + std::exp(sink - lse);
@@ -28,14 +28,14 @@ inline void write_row(const Call& call, const Rows& rows, int64_t head, int64_t 
   const Format format = call.out_format;
   const Floats factors = splat(factor);
   for (int64_t i = 0, dim = call.dim_v; i < dim; i += kLanes) {
-    store_floats(format, out + i * element_bytes(format), empty ? Floats{} : load(sums + i) * factors, dim - i);
+    store_floats(format, out + i * element_bytes(format), empty ? Floats{} : load(acc + i) * factors, dim - i);
   }
   const int64_t offset = call.lse_strides.offset(batch, query, q_head);
   if (call.lse) store<float>(call.lse + offset, lse * call.lse_unit);
-  if (call.max_logits) store<float>(call.max_logits + offset, summary.peak * call.lse_unit);
+  if (call.max_logits) store<float>(call.max_logits + offset, summary.row_max * call.lse_unit);
 }
 
-inline float* record_sums(char* record) { return reinterpret_cast<float*>(record + kCacheLine); }
+inline float* record_acc(char* record) { return reinterpret_cast<float*>(record + kCacheLine); }
 
 // Adds the splits up in their own order, so the bits don't depend on which finished first.
 inline void combine(const Call& call, const Combine& job, char* partials) {
@@ -44,21 +44,21 @@ inline void combine(const Call& call, const Combine& job, char* partials) {
     char* const first = partials + job.partial_offset + index * record_bytes(call);
     RowSummary whole{-kInfinity, 0};
     for (int64_t split = 0; split < job.splits; ++split) {
-      whole.peak = std::max(whole.peak, load<RowSummary>(first + split * stride).peak);
+      whole.row_max = std::max(whole.row_max, load<RowSummary>(first + split * stride).row_max);
       for (int64_t byte = kCacheLine; byte < record_bytes(call); byte += kCacheLine) {
         __builtin_prefetch(first + split * stride + byte, 0, 2);
       }
     }
-    float* const sums = record_sums(first);
+    float* const acc = record_acc(first);
     for (int64_t split = 0; split < job.splits; ++split) {
       const auto part = load<RowSummary>(first + split * stride);
-      const float weight = part.peak == whole.peak ? 1 : std::exp(part.peak - whole.peak);
-      whole.total += weight * part.total;
-      const float* const part_sums = record_sums(first + split * stride);
+      const float alpha = part.row_max == whole.row_max ? 1 : std::exp(part.row_max - whole.row_max);
+      whole.row_sum += alpha * part.row_sum;
+      const float* const part_acc = record_acc(first + split * stride);
       for (int64_t i = 0; i < columns; i += kLanes) {
-        store(sums + i, load(part_sums + i) * weight + (split > 0 ? load(sums + i) : Floats{}));
+        store(acc + i, load(part_acc + i) * alpha + (split > 0 ? load(acc + i) : Floats{}));
       }
     }
-    write_row(call, job.rows, index / job.rows.count, index % job.rows.count, whole, sums);
+    write_row(call, job.rows, index / job.rows.count, index % job.rows.count, whole, acc);
   }
 }

@@ -1,4 +1,4 @@
-// Turns a row's raw scores into weights, one tile at a time.
+// Turns a row's raw scores into p, the unnormalised probabilities, one tile at a time.
 #pragma once
 
 #include "numbers.h"
@@ -10,9 +10,9 @@ inline float descale_at(const char* descales, const Strides& strides, int64_t ba
 
 // What the online softmax keeps for one row.
 struct RunningRow {
-  float* reference;
-  Floats* total;
-  float* sums;
+  float* row_max;
+  Floats* row_sum;
+  float* acc;
   int64_t columns;
 };
 
@@ -31,13 +31,13 @@ class Softmax {
     qv_factor_ = qv_factor / cap;
     unit_ = rewrites_ ? 1 : factor;
     to_exponent_ = unit_ * kLog2E;
-    exact_peak_ = call.max_logits;
+    exact_row_max_ = call.max_logits;
   }
 
   // Whether q·k and qv·v have different factors, and so must be computed apart.
   bool two_parts() const { return two_parts_; }
 
-  // The logit for a score of 1, as `weigh` sees scores.
+  // The logit for a score of 1, as `online_softmax` sees scores.
   double unit() const { return unit_; }
 
   ATTN_HAL_INLINE void rewrite(float* scores, const float* qv_scores, int64_t count) const {
@@ -49,7 +49,7 @@ class Softmax {
     }
   }
 
-  static ATTN_HAL_INLINE void mask(float* scores, int64_t count, Span visible) {
+  static ATTN_HAL_INLINE void apply_mask(float* scores, int64_t count, Span visible) {
     if (visible.begin <= 0 && visible.end >= count) return;
     const int32_t begin = std::clamp<int64_t>(visible.begin, 0, count),
                   end = std::clamp<int64_t>(visible.end, 0, count);
@@ -63,55 +63,55 @@ class Softmax {
     for (int32_t at = end / kLanes * kLanes; at < count; at += kLanes) hide(at);
   }
 
-  // A row's weights are relative to its `reference`, the highest score when it was last moved. Most tiles need not
-  // move it, so they are weighed at once, and again in the rare case that the weights came out too large.
-  ATTN_HAL_INLINE void weigh(const float* scores, int64_t count, const RunningRow& row, float* weights) const {
-    const bool optimistic = !exact_peak_ && *row.reference > -kInfinity;
+  // p is relative to `row_max`, the highest score when it was last raised. Most tiles need not raise it, so p is
+  // computed at once, and again in the rare case that it came out too large.
+  ATTN_HAL_INLINE void online_softmax(const float* scores, int64_t count, const RunningRow& row, float* p) const {
+    const bool optimistic = !exact_row_max_ && *row.row_max > -kInfinity;
     Floats sum{};
-    if (optimistic) sum = store_weights(scores, count, *row.reference, weights);
+    if (optimistic) sum = store_p(scores, count, *row.row_max, p);
     if (!optimistic || any_above(sum, kLargestSum)) {
-      follow_peak(scores, count, row);
-      sum = store_weights(scores, count, *row.reference > -kInfinity ? *row.reference : 0, weights);
+      raise_row_max(scores, count, row);
+      sum = store_p(scores, count, *row.row_max > -kInfinity ? *row.row_max : 0, p);
     }
-    *row.total += sum;
+    *row.row_sum += sum;
   }
 
  private:
-  static constexpr float kLargestSum = 256;  // Of one lane's weights in one tile.
+  static constexpr float kLargestSum = 256;  // Of one lane's p in one tile.
 
-  // Raises the reference to the highest of these scores, and scales down what the row has summed so far.
-  ATTN_HAL_INLINE void follow_peak(const float* scores, int64_t count, const RunningRow& row) const {
+  // Raises `row_max` to the highest of these scores, and scales down what the row has summed so far.
+  ATTN_HAL_INLINE void raise_row_max(const float* scores, int64_t count, const RunningRow& row) const {
     Floats first = splat(-kInfinity), second = first;
     for (int64_t i = 0; i < count; i += kStep) {
       first = maximum(load(scores + i), first);
       second = maximum(load(scores + i + kLanes), second);
     }
-    const Floats peaks = maximum(first, second);
-    if (!any_above(peaks, *row.reference)) return;
-    const float peak = lane_max(peaks);
-    if (*row.reference > -kInfinity) {
-      const Floats shrink = weight_of(splat((*row.reference - peak) * to_exponent_));
-      *row.total *= shrink;
-      for (int64_t i = 0; i < row.columns; i += kLanes) store(row.sums + i, load(row.sums + i) * shrink);
+    const Floats lane_maxes = maximum(first, second);
+    if (!any_above(lane_maxes, *row.row_max)) return;
+    const float new_max = lane_max(lane_maxes);
+    if (*row.row_max > -kInfinity) {
+      const Floats alpha = p_of(splat((*row.row_max - new_max) * to_exponent_));
+      *row.row_sum *= alpha;
+      for (int64_t i = 0; i < row.columns; i += kLanes) store(row.acc + i, load(row.acc + i) * alpha);
     }
-    *row.reference = peak;
+    *row.row_max = new_max;
   }
 
-  // Returns their sum, lane by lane.
-  ATTN_HAL_INLINE Floats store_weights(const float* scores, int64_t count, float reference, float* weights) const {
+  // Returns the sum of p, lane by lane.
+  ATTN_HAL_INLINE Floats store_p(const float* scores, int64_t count, float row_max, float* p) const {
     const float factor = to_exponent_;
     Floats sum{};
-    for (int64_t i = 0; i < count; i += kStep, weights += kStep / kPerWord) {
-      const Floats first = weight_of((load(scores + i) - reference) * factor);
-      const Floats second = weight_of((load(scores + i + kLanes) - reference) * factor);
-      store_operands(weights, first, second);
+    for (int64_t i = 0; i < count; i += kStep, p += kStep / kPerWord) {
+      const Floats first = p_of((load(scores + i) - row_max) * factor);
+      const Floats second = p_of((load(scores + i + kLanes) - row_max) * factor);
+      store_operands(p, first, second);
       sum += first + second;
     }
     return sum;
   }
 
   bool two_parts_, rewrites_;
-  bool exact_peak_;  // `max_logits` is read off the reference.
+  bool exact_row_max_;  // `max_logits` is read off `row_max`.
   float softcap_, factor_, qv_factor_, to_exponent_;
   double unit_;
 };

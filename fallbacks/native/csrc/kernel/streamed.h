@@ -1,4 +1,4 @@
-// The two products for a few rows on AMX. Packing a whole tile of keys would overflow L1 and cost more than they do, so
+// The two products for a few rows on AMX. Panels of a whole tile of keys would overflow L1 and cost more than they do, so
 // each small piece is multiplied as soon as it is ready. The scores are computed transposed, with the keys as rows,
 // which is how the cache has them.
 #pragma once
@@ -6,17 +6,14 @@
 #include "product.h"
 #include "rows.h"
 
-// PackedProducts says what each public function does.
+// PanelProducts says what each public function does.
 class StreamedProducts {
  public:
   static constexpr bool kScoresByGroups = false;
 
-  static bool serves(const Call& call, const Task& task) {
-    return task.rows.count <= 16 && task.tile_keys <= kNarrowTileKeys && call.kv_format != Format::packed656 &&
-           call.dim % kStep == 0 && call.dim_v % kStep == 0;
-  }
+  static bool serves(const Call& call) { return call.dim % kStep == 0 && call.dim_v % kStep == 0; }
 
-  // Tiles 0 and 1 hold sums of values, and 2 their weights. The rest have 16 rows, and serve both products.
+  // Tiles 0 and 1 hold sums of values, and 2 holds p. The rest have 16 rows, and serve both products.
   StreamedProducts(const Call& call, const Task& task, const Workspace& workspace, Lookahead& lookahead)
       : call_(call), rows_(task.rows.count), space_(workspace), lookahead_(lookahead), tiles_(rows_, 3) {
     lookahead.keeps_tiles_awake = true;

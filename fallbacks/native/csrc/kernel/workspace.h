@@ -15,14 +15,14 @@ constexpr int64_t words_for(int64_t count) { return round_up(count, kStep) / kPe
 struct Workspace {
   int64_t q_words, qv_words, depth;  // A score's depth: q's part, then qv's.
   int64_t columns;                   // Of values, padded.
-  int64_t query_stride, sum_stride, score_stride, weight_stride, key_panel_stride, value_panel_stride, staged_stride;
+  int64_t query_stride, acc_stride, score_stride, p_stride, key_panel_stride, value_panel_stride, staged_stride;
 
-  float *queries, *sums;  // For each row: its operands, and its weighted sum of values.
-  Floats* totals;         // For each row: its weights, summed lane by lane.
-  float* references;      // For each row: the score whose weight is 1.
+  float *queries, *acc;  // For each row: its operands, and its weighted sum of values.
+  Floats* row_sums;      // For each row: its p, summed lane by lane.
+  float* row_maxes;      // For each row: the score whose p is 1.
   Span* visible;
   float *key_panels, *value_panels;       // One tile of one head.
-  float *scores, *qv_scores, *weights;    // One block of rows against that tile.
+  float *scores, *qv_scores, *p;          // One block of rows against that tile.
   float* staged;                          // Rows that had to be converted.
   float* query_panels = nullptr;          // For each head: up to 16 rows' operands, transposed.
   int64_t bytes = 0;
@@ -35,9 +35,9 @@ struct Workspace {
     depth = q_words + qv_words;
     columns = round_up(call.dim_v, kStep);
     query_stride = padded_stride(depth);
-    sum_stride = padded_stride(columns);
+    acc_stride = padded_stride(columns);
     score_stride = padded_stride(tile_keys);
-    weight_stride = padded_stride(tile_keys / kPerWord);
+    p_stride = padded_stride(tile_keys / kPerWord);
     key_panel_stride = padded_stride(depth * kLanes);
     value_panel_stride = padded_stride(tile_keys / kPerWord * kLanes);
     staged_stride = padded_stride(row_bytes(staged_format(call.kv_format), std::max(q_words * kPerWord, columns)) / 4);
@@ -45,16 +45,16 @@ struct Workspace {
     take(key_panels, tile_keys / kLanes * key_panel_stride);
     take(value_panels, columns / kLanes * value_panel_stride);
     take(scores, kBlockRows * score_stride);
-    take(weights, kBlockRows * weight_stride);
+    take(p, kBlockRows * p_stride);
     take(qv_scores, call.dim_qv || scores_by_groups(call.kv_format) ? kBlockRows * score_stride : 0);
     take(staged, kNarrowTileKeys * staged_stride);
 #ifdef ATTN_HAL_HAS_TILES
     take(query_panels, schedule.max_heads * depth * kLanes);
 #endif
     take(queries, rows * query_stride);
-    take(sums, rows * sum_stride);
-    take(totals, rows);
-    take(references, rows);
+    take(acc, rows * acc_stride);
+    take(row_sums, rows);
+    take(row_maxes, rows);
     take(visible, rows);
   }
 

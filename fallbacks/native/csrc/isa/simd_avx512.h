@@ -66,7 +66,7 @@ ATTN_HAL_INLINE Quad lane_sums(Floats a, Floats b, Floats c, Floats d) {
   return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
-// lanes_avx2.h says what these three do.
+// simd_avx2.h says what these three do.
 ATTN_HAL_INLINE Bytes look_up(Bytes table, Bytes index) {
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 }
