@@ -53,7 +53,7 @@ class Call(ctypes.Structure):
         *_strides_of("q", "k", "v", "qv", "out", "lse", "indices", "q_descale", "k_descale", "v_descale"),
         *_each(ctypes.c_int64, "batch", "heads", "kv_heads", "dim", "dim_qv", "dim_v", "queries", "cache_rows"),
         *_each(ctypes.c_int64, "capacity", "uniform_length", "pages", "page_size", "table_stride", "topk"),
-        *_each(ctypes.c_int64, "window_left", "window_right", "chunk", "flash_mla", "batch_invariant"),
+        *_each(ctypes.c_int64, "window_left", "window_right", "chunk", "flash_mla", "invariant"),
         *_each(ctypes.c_double, "scale", "softcap", "lse_unit"),
     )
 
@@ -70,6 +70,6 @@ class MergeCall(ctypes.Structure):
     )
 
 
-_VERSION = 1
+_VERSION = 2
 # What `attn_hal_abi` returns from a build that agrees with this file.
 FINGERPRINT = _VERSION << 32 | ctypes.sizeof(Call) << 16 | ctypes.sizeof(MergeCall)

@@ -24,6 +24,7 @@ _encode_addresses = struct.Struct(f"q{3 + len(abi.ADDRESSED)}P").pack
 class AttentionPlanner(Planner):
     def __init__(self, library: Library, signature: Signature) -> None:
         self._library, self._features = library, signature.features
+        self._invariant = signature.single_split or Feature.BATCH_INVARIANT in signature.features
 
     def plan(self, request: Request) -> Kernel:
         return self._plan_attention(request) if request.v_new is None else self._plan_append()
@@ -83,7 +84,7 @@ class AttentionPlanner(Planner):
             window_right=request.window[1],
             chunk=request.attention_chunk,
             flash_mla=request.op in FLASH_MLA_OPS,
-            batch_invariant=Feature.BATCH_INVARIANT in self._features,
+            invariant=self._invariant,
             scale=request.scale,
             softcap=request.softcap,
             lse_unit=math.log2(math.e) if request.log2_lse else 1,

@@ -6,7 +6,7 @@
 namespace attn_hal {
 
 // Raise it with any change to this file, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 1;
+constexpr int64_t kAbiVersion = 2;
 
 enum class Format : int64_t { bf16, f16, f32, e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, packed656 };
 enum class Isa : int64_t { generic, avx2, avx512, amx };
@@ -50,7 +50,7 @@ struct Call {
   int64_t topk;                // -1 unless the call is sparse.
   int64_t window_left, window_right, chunk;
   int64_t flash_mla;  // An empty row's LSE is +inf, and sinks stay outside the LSE.
-  int64_t batch_invariant;
+  int64_t invariant;  // A row's bits depend only on its query and the keys that it sees.
   double scale, softcap;
   double lse_unit;  // 1, or log2(e) for base 2.
 

@@ -1,5 +1,5 @@
-// A row's bits depend on its tile size, its block of rows and its key splits, and on nothing else decided here. In
-// batch-invariant mode those three follow from the sequence's own lengths.
+// A row's bits depend on where its tiles and splits begin, and on nothing else decided here. In an invariant call those
+// are fixed positions in the sequence, and it makes no difference whether one task takes all its segments or one each.
 #include "schedule.h"
 
 #include <algorithm>
@@ -25,7 +25,8 @@ constexpr double kMinTaskCost = 1 << 20;
 // Narrow tasks are cheap to split, so there are more of them to even out the threads.
 constexpr double kNarrowTasksPerThread = 8;
 constexpr double kWideTasksPerThread = 2;
-constexpr double kInvariantTasksPerSequence = 32;
+// An invariant call's splits can't grow with the length, so past this its tasks stay whole.
+constexpr int64_t kMaxInvariantPartialBytes = 64 << 20;
 constexpr int64_t kCombineBytes = 64 << 10;
 
 class Scheduler {
@@ -64,14 +65,6 @@ class Scheduler {
     return std::max(total_cost_ / (call_.threads * tasks_per_thread), kMinTaskCost);
   }
 
-  // The same, for the choices that change a result's bits.
-  double rounding_share(const Sequence& sequence, bool narrow) const {
-    if (!call_.batch_invariant) return fair_share(narrow ? kNarrowTasksPerThread : kWideTasksPerThread);
-    // Sparse prefill has a sequence for each token: plenty to share out, and too many to keep records for.
-    if (call_.max_logits) return HUGE_VAL;
-    return std::max(cost_of(sequence) / kInvariantTasksPerSequence, kMinTaskCost);
-  }
-
   int64_t row_limit() const {
     const int64_t row_state = 2 * (call_.dim + call_.dim_qv) + 4 * call_.dim_v;
     return std::clamp<int64_t>(kRowStateBytes / row_state / kBlockRows * kBlockRows, kBlockRows, kMaxRows);
@@ -89,6 +82,8 @@ class Scheduler {
   int64_t head_bytes() const { return row_bytes(call_.kv_format, call_.dim) + row_bytes(call_.kv_format, call_.dim_v); }
 
   int64_t tile_keys(bool narrow) const {
+    // A row must meet the same tiles whether it is decoded or prefilled. Sparse rows are all alike anyway.
+    if (call_.invariant && !call_.sparse()) return kNarrowTileKeys;
     // Fewer keys leave room for more of their heads.
     const bool crowded = call_.kv_heads > 1 && kNarrowTileKeys * call_.kv_heads * head_bytes() > kNarrowTileBytes;
     if (narrow) return crowded ? kNarrowTileKeys / 2 : kNarrowTileKeys;
@@ -102,41 +97,47 @@ class Scheduler {
     return ceil_div(call_.kv_heads, ceil_div(call_.kv_heads, std::max<int64_t>(fitting, 1)));
   }
 
-  // Every split writes a record for each row, which must stay small beside the keys that it reads.
-  int64_t min_split_keys(int64_t rows) const {
-    const int64_t keys = std::max<int64_t>(kMinSplitKeys, 8 * rows);
-    return call_.batch_invariant ? std::max(keys, std::clamp<int64_t>(32 * rows, 256, 1024)) : keys;
+  // The keys of these rows, in about `wanted` parts.
+  std::vector<Span> split(Span keys, int64_t rows, int64_t tile, int64_t wanted) const {
+    // Every split writes a record for each row, which must stay small beside the keys that it reads.
+    const int64_t splits = std::min(wanted, keys.size() / std::max<int64_t>(kMinSplitKeys, 8 * rows));
+    if (splits <= 1) return {keys};
+    const int64_t size = round_up(ceil_div(keys.size(), splits), tile);
+    std::vector<Span> parts;
+    for (int64_t begin = keys.begin; begin < keys.end; begin = parts.back().end) {
+      parts.push_back(call_.invariant ? segment_from(begin, keys) : Span{begin, std::min(begin + size, keys.end)});
+    }
+    const int64_t bytes = parts.size() * rows * call_.kv_heads * record_bytes(call_);
+    if (call_.invariant && schedule_.partial_bytes + bytes > kMaxInvariantPartialBytes) return {keys};
+    return parts;
   }
 
   void add_sequence(const Sequence& sequence) {
     const int64_t all_rows = sequence.queries * call_.group();
     const bool narrow = all_rows <= kNarrowRows;
-    const double share = rounding_share(sequence, narrow);
+    const double share = fair_share(narrow ? kNarrowTasksPerThread : kWideTasksPerThread);
     const int64_t step = rows_per_task(sequence, all_rows, share), tile = tile_keys(narrow);
     for (int64_t first = 0; first < all_rows; first += step) {
       const int64_t rows = std::min(step, all_rows - first);
       const Span keys = keys_of(sequence, first, rows);
       int64_t heads = narrow ? adjacent_heads(rows, tile) : 1;
-      const int64_t heads_costed = narrow && call_.batch_invariant ? call_.kv_heads : heads;
-      const auto wanted = static_cast<int64_t>(std::ceil(cost(keys.size(), rows, heads_costed) / share - 0.05));
-      const int64_t splits = std::max<int64_t>(std::min(wanted, keys.size() / min_split_keys(rows)), 1);
-      const int64_t split_keys = round_up(std::max<int64_t>(ceil_div(keys.size(), splits), 1), tile);
-      while (heads > 1 && cost(std::min(split_keys, keys.size()), rows, heads) > fair_share(0.9)) {
-        heads = ceil_div(heads, 2);
-      }
+      const auto wanted = static_cast<int64_t>(std::ceil(cost(keys.size(), rows, heads) / share - 0.05));
+      const std::vector<Span> parts = split(keys, rows, tile, wanted);
+      const int64_t part_keys = parts[(parts.size() - 1) / 2].size();  // The first and last may be short.
+      while (heads > 1 && cost(part_keys, rows, heads) > fair_share(0.9)) heads = ceil_div(heads, 2);
       for (int64_t head = 0; head < call_.kv_heads; head += heads) {
-        add_tasks({&sequence, head, std::min(heads, call_.kv_heads - head), first, rows}, keys, split_keys, tile);
+        add_tasks({&sequence, head, std::min(heads, call_.kv_heads - head), first, rows}, parts, tile);
       }
     }
   }
 
-  void add_tasks(const Rows& rows, Span keys, int64_t split_keys, int64_t tile) {
+  void add_tasks(const Rows& rows, const std::vector<Span>& parts, int64_t tile) {
     schedule_.max_rows = std::max(schedule_.max_rows, rows.heads * stored_rows(rows.count));
     schedule_.max_heads = std::max(schedule_.max_heads, rows.heads);
     schedule_.max_tile_keys = std::max(schedule_.max_tile_keys, tile);
-    const int64_t splits = ceil_div(keys.size(), split_keys);
-    if (splits <= 1) {
-      schedule_.tasks.push_back({rows, keys, tile, -1, 0, cost(keys.size(), rows.count, rows.heads)});
+    const int64_t splits = parts.size();
+    if (splits == 1) {
+      schedule_.tasks.push_back({rows, parts[0], tile, -1, 0, cost(parts[0].size(), rows.count, rows.heads)});
       return;
     }
     const int64_t group = schedule_.split_groups++, records = rows.heads * rows.count;
@@ -145,8 +146,7 @@ class Scheduler {
       const Span some{record, std::min(record + step, records)};
       schedule_.combines.push_back({rows, some, group, splits, schedule_.partial_bytes});
     }
-    for (int64_t begin = keys.begin; begin < keys.end; begin += split_keys) {
-      const Span part{begin, std::min(begin + split_keys, keys.end)};
+    for (const Span part : parts) {
       const double part_cost = cost(part.size(), rows.count, rows.heads);
       schedule_.tasks.push_back({rows, part, tile, group, schedule_.partial_bytes, part_cost});
       schedule_.partial_bytes += records * record_bytes(call_);

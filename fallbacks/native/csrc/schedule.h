@@ -13,6 +13,8 @@ namespace attn_hal {
 constexpr int64_t kBlockRows = 32;    // Rows that go through scores, softmax and values together.
 constexpr int64_t kNarrowTileKeys = 64;
 constexpr int64_t kMaxTileKeys = 256;  // Keys copied into panels at a time.
+// In an invariant call each row starts its softmax afresh at every multiple of this, and merges the parts in order.
+constexpr int64_t kSegmentKeys = 1024;
 
 // Some rows of some KV heads. Row r of a head is query token r / group and query head r % group of that head's group,
 // so a key is read once for all the heads and tokens that share it.
@@ -48,6 +50,11 @@ struct Schedule {
 
 // A record is a cache line of softmax state, then the row's weighted sum of values.
 inline int64_t record_bytes(const Call& call) { return kCacheLine + round_up(call.dim_v, 32) * 4; }
+
+// The keys from `begin` to the next multiple of `kSegmentKeys`, or to the end of `keys`.
+inline Span segment_from(int64_t begin, Span keys) {
+  return {begin, std::min(round_up(begin + 1, kSegmentKeys), keys.end)};
+}
 
 // AMX works on whole tiles of 16 rows, unless there is only one.
 inline int64_t stored_rows(int64_t rows) { return rows <= 16 ? rows : round_up(rows, 16); }

@@ -33,6 +33,7 @@ class Attention {
     reader.announce(tiles[0], lookahead_, 0);
     lookahead_.finish();
     load_queries();
+    reset_rows();
     for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
       const Tile& tile = tiles[turn];
       reader.read(tiles[turn ^ 1]);
@@ -44,8 +45,9 @@ class Attention {
         for (int64_t row = 0; row < rows_.count; row += kBlockRows) attend_block(tile, softmax, head, row);
       }
       lookahead_.finish();
+      if (const Tile& next = tiles[turn ^ 1]; next.count > 0 && next.starts_segment) finish_segment();
     }
-    write_results(partials);
+    finish_task(partials);
   }
 
  private:
@@ -70,11 +72,15 @@ class Attention {
           const char* const qv = call_.qv + call_.qv_strides.offset(sequence.batch, query, q_head);
           stage_query(call_.q_format, qv, call_.dim_qv, staged_format(call_.kv_format), operands + space_.q_words);
         }
-        space_.row_sums[slot] = Floats{};
-        space_.row_maxes[slot] = -kInfinity;
       }
     }
-    std::memset(space_.acc, 0, slot_of(rows_.heads, 0) * space_.acc_stride * sizeof(float));
+  }
+
+  void reset_rows() {
+    const int64_t slots = slot_of(rows_.heads, 0);
+    std::fill_n(space_.row_sums, slots, Floats{});
+    std::fill_n(space_.row_maxes, slots, -kInfinity);
+    std::memset(space_.acc, 0, slots * space_.acc_stride * sizeof(float));
   }
 
   void attend_block(const Tile& tile, const Softmax& softmax, int64_t head, int64_t first_row) {
@@ -84,7 +90,8 @@ class Attention {
     const int64_t seen_begin = std::max<int64_t>(visible[0].begin - tile.first_key, 0);
     const int64_t seen_end = std::min(visible[rows - 1].end - tile.first_key, tile.count);
     if (seen_begin >= seen_end) return;
-    const int64_t begin = seen_begin / kStep * kStep, count = round_up(seen_end, kStep) - begin;
+    // Where a product starts decides how its terms are grouped, and the block's first row must have no say in that.
+    const int64_t begin = call_.invariant ? 0 : seen_begin / kStep * kStep, count = round_up(seen_end, kStep) - begin;
 
     const float* const queries = space_.queries + slot * space_.query_stride;
     if (!scores_by_groups(call_.kv_format)) {
@@ -111,7 +118,13 @@ class Attention {
         begin);
   }
 
-  void write_results(char* partials) const {
+  char* own_record(int64_t head, int64_t row) const {
+    return space_.records + slot_of(head, row) * record_bytes(call_);
+  }
+
+  // Calls `use(head, row, summary, acc)` with each row's state over all its keys so far.
+  template <class Use>
+  void for_each_result(const Use& use) const {
     for (int64_t head = 0; head < rows_.heads; ++head) {
       const double unit = softmax_of(head).unit();
       for (int64_t row = 0; row < rows_.count; ++row) {
@@ -119,21 +132,42 @@ class Attention {
         float* const acc = space_.acc + slot * space_.acc_stride;
         for (int64_t i = 0; i < space_.columns; i += kStep) restore_columns(staged_format(call_.kv_format), acc + i);
         const RowSummary summary{space_.row_maxes[slot] * unit, lane_sum(space_.row_sums[slot])};
-        if (task_.split_group < 0) {
-          write_row(call_, rows_, head, row, summary, acc);
+        if (has_records_) {
+          char* const record = own_record(head, row);
+          merge_record(call_, record, summary, acc);
+          use(head, row, load<RowSummary>(record), record_acc(record));
         } else {
-          char* const record = partials + task_.partial_offset + (head * rows_.count + row) * record_bytes(call_);
-          store(record, summary);
-          for (int64_t i = 0; i < space_.columns; i += kLanes) store(record_acc(record) + i, load(acc + i));
+          use(head, row, summary, acc);
         }
       }
     }
+  }
+
+  void store_record(char* record, RowSummary summary, const float* acc) const {
+    store(record, summary);
+    for (int64_t i = 0; i < space_.columns; i += kLanes) store(record_acc(record) + i, load(acc + i));
+  }
+
+  void finish_segment() {
+    for_each_result([&](int64_t head, int64_t row, RowSummary summary, const float* acc) {
+      if (!has_records_) store_record(own_record(head, row), summary, acc);
+    });
+    has_records_ = true;
+    reset_rows();
+  }
+
+  void finish_task(char* partials) const {
+    for_each_result([&](int64_t head, int64_t row, RowSummary summary, const float* acc) {
+      if (task_.split_group < 0) return write_row(call_, rows_, head, row, summary, acc);
+      store_record(partials + task_.partial_offset + (head * rows_.count + row) * record_bytes(call_), summary, acc);
+    });
   }
 
   const Call& call_;
   const Task& task_;
   const Rows& rows_;
   const Workspace space_;
+  bool has_records_ = false;
   Lookahead lookahead_;
   Products products_;
 };

@@ -73,7 +73,8 @@ class InPlaceProducts {
  public:
   static constexpr bool kScoresByGroups = true;
 
-  static bool serves(const Call&) { return true; }
+  // Its sums are grouped otherwise than those of panels, and only in a sparse call do all rows take the same products.
+  static bool serves(const Call& call) { return !call.invariant || call.sparse(); }
 
   InPlaceProducts(const Call& call, const Task&, const Workspace& workspace, Lookahead& lookahead)
       : space_(workspace), lookahead_(lookahead), reader_(call, workspace, lookahead) {}

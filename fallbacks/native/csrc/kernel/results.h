@@ -1,4 +1,4 @@
-// From a row's acc to the caller's tensors, directly or through the records of several splits.
+// From a row's accumulator to the caller's tensors, directly or through the records of several splits.
 #pragma once
 
 #include "numbers.h"
@@ -9,9 +9,10 @@ struct RowSummary {
   double row_max, row_sum;
 };
 
-// `head` and `row` count from the first of `rows`.
-inline void write_row(const Call& call, const Rows& rows, int64_t head, int64_t row, RowSummary summary,
-                      const float* acc) {
+// `head` and `row` count from the first of `rows`. This and `merge_record` are compiled once, so that they round alike
+// for every caller.
+__attribute__((noinline)) inline void write_row(const Call& call, const Rows& rows, int64_t head, int64_t row,
+                                                RowSummary summary, const float* acc) {
   const int64_t batch = rows.sequence->batch, kv_head = rows.first_head + head, group = call.group();
   const int64_t query = rows.sequence->first_query + (rows.first + row) / group;
   const int64_t q_head = kv_head * group + (rows.first + row) % group;
@@ -37,28 +38,30 @@ inline void write_row(const Call& call, const Rows& rows, int64_t head, int64_t 
 
 inline float* record_acc(char* record) { return reinterpret_cast<float*>(record + kCacheLine); }
 
-// Adds the splits up in their own order, so the bits don't depend on which finished first.
+// Merges a later part of a row's keys into `record`. An empty part changes no bit.
+__attribute__((noinline)) inline void merge_record(const Call& call, char* record, RowSummary part, const float* acc) {
+  const auto earlier = load<RowSummary>(record);
+  const double row_max = std::max(earlier.row_max, part.row_max);
+  const auto scale_of = [=](double own_max) -> float { return own_max == row_max ? 1 : std::exp(own_max - row_max); };
+  const float alpha = scale_of(earlier.row_max), beta = scale_of(part.row_max);
+  store(record, RowSummary{row_max, alpha * earlier.row_sum + beta * part.row_sum});
+  float* const merged = record_acc(record);
+  for (int64_t i = 0; i < call.dim_v; i += kLanes) store(merged + i, load(merged + i) * alpha + load(acc + i) * beta);
+}
+
+// Merges the splits in their own order, so the bits don't depend on which finished first.
 inline void combine(const Call& call, const Combine& job, char* partials) {
-  const int64_t stride = job.rows.heads * job.rows.count * record_bytes(call), columns = round_up(call.dim_v, kLanes);
+  const int64_t stride = job.rows.heads * job.rows.count * record_bytes(call);
   for (int64_t index = job.records.begin; index < job.records.end; ++index) {
     char* const first = partials + job.partial_offset + index * record_bytes(call);
-    RowSummary whole{-kInfinity, 0};
-    for (int64_t split = 0; split < job.splits; ++split) {
-      whole.row_max = std::max(whole.row_max, load<RowSummary>(first + split * stride).row_max);
-      for (int64_t byte = kCacheLine; byte < record_bytes(call); byte += kCacheLine) {
-        __builtin_prefetch(first + split * stride + byte, 0, 2);
-      }
+    char* const end = first + job.splits * stride;
+    for (char* record = first; record < end; record += stride) {
+      for (int64_t byte = 0; byte < record_bytes(call); byte += kCacheLine) __builtin_prefetch(record + byte, 0, 2);
     }
-    float* const acc = record_acc(first);
-    for (int64_t split = 0; split < job.splits; ++split) {
-      const auto part = load<RowSummary>(first + split * stride);
-      const float alpha = part.row_max == whole.row_max ? 1 : std::exp(part.row_max - whole.row_max);
-      whole.row_sum += alpha * part.row_sum;
-      const float* const part_acc = record_acc(first + split * stride);
-      for (int64_t i = 0; i < columns; i += kLanes) {
-        store(acc + i, load(part_acc + i) * alpha + (split > 0 ? load(acc + i) : Floats{}));
-      }
+    for (char* record = first + stride; record < end; record += stride) {
+      merge_record(call, first, load<RowSummary>(record), record_acc(record));
     }
-    write_row(call, job.rows, index / job.rows.count, index % job.rows.count, whole, acc);
+    write_row(call, job.rows, index / job.rows.count, index % job.rows.count, load<RowSummary>(first),
+              record_acc(first));
   }
 }

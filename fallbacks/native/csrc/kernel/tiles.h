@@ -6,6 +6,7 @@
 
 struct Tile {
   int64_t first_key, count;
+  bool starts_segment;
   const char *k[kMaxTileKeys], *v[kMaxTileKeys];  // Of the task's first head.
 };
 
@@ -15,9 +16,14 @@ class TileReader {
 
   // Its count is 0 once the keys have run out.
   void read(Tile& tile) {
-    tile.first_key = next_key_;
     tile.count = 0;
-    call_.sparse() ? read_indexed(tile) : read_consecutive(tile);
+    tile.starts_segment = false;
+    while (tile.count == 0 && next_key_ < task_.keys.end) {
+      const Span keys = call_.invariant ? segment_from(next_key_, task_.keys) : task_.keys;
+      tile.first_key = next_key_;
+      tile.starts_segment |= call_.invariant && next_key_ % kSegmentKeys == 0;
+      call_.sparse() ? read_indexed(tile, keys.end) : read_consecutive(tile, keys.end);
+    }
     // Repeats of the last key pad the tile. They are masked, and unlike the slots after it they hold no NaN.
     for (int64_t i = tile.count; i < round_up(tile.count, kStep); ++i) {
       tile.k[i] = tile.k[i - 1];
@@ -52,24 +58,30 @@ class TileReader {
     tile.v[tile.count++] = call_.v + call_.v_strides.offset(page, slot, task_.rows.first_head);
   }
 
-  void read_consecutive(Tile& tile) {
+  void read_consecutive(Tile& tile, int64_t end) {
     const Sequence& sequence = *task_.rows.sequence;
-    const int64_t count = std::min(task_.tile_keys, task_.keys.end - next_key_), first = sequence.first_key + next_key_;
+    // An invariant call's tiles begin at multiples of their size, wherever the task's keys begin.
+    const int64_t lead = call_.invariant ? next_key_ % task_.tile_keys : 0, first = sequence.first_key + next_key_;
+    tile.first_key -= lead;
+    tile.count = lead;
+    const int64_t count = std::min(task_.tile_keys, end - tile.first_key);
     if (call_.page_size == 0) {
-      while (tile.count < count) add(tile, sequence.cache_row, first + tile.count);
+      while (tile.count < count) add(tile, sequence.cache_row, first + tile.count - lead);
     } else {
       for (int64_t entry = first / call_.page_size, slot = first % call_.page_size; tile.count < count;) {
         add(tile, sequence.lookup[entry], slot);
         if (++slot == call_.page_size) slot = 0, ++entry;
       }
     }
-    next_key_ += tile.count;
+    std::fill_n(tile.k, lead, tile.k[lead]);  // Masked, as the padding is: the pages behind a window may be gone.
+    std::fill_n(tile.v, lead, tile.v[lead]);
+    next_key_ = tile.first_key + count;
   }
 
   // Indices that name no slot are left out, so nothing needs masking.
-  void read_indexed(Tile& tile) {
+  void read_indexed(Tile& tile, int64_t end) {
     const int64_t slots = call_.pages * call_.page_size;
-    for (; next_key_ < task_.keys.end && tile.count < task_.tile_keys; ++next_key_) {
+    for (; next_key_ < end && tile.count < task_.tile_keys; ++next_key_) {
       const int64_t slot = task_.rows.sequence->lookup[next_key_];
       if (0 <= slot && slot < slots) add(tile, slot / call_.page_size, slot % call_.page_size);
     }

@@ -21,6 +21,7 @@ struct Workspace {
   Floats* row_sums;      // For each row: its p, summed lane by lane.
   float* row_maxes;      // For each row: the score whose p is 1.
   Span* visible;
+  char* records;                          // For each row of an invariant call: its finished segments.
   float *key_panels, *value_panels;       // One tile of one head.
   float *scores, *qv_scores, *p;          // One block of rows against that tile.
   float* staged;                          // Rows that had to be converted.
@@ -56,6 +57,7 @@ struct Workspace {
     take(row_sums, rows);
     take(row_maxes, rows);
     take(visible, rows);
+    take(records, call.invariant ? rows * record_bytes(call) : 0);
   }
 
  private:
