@@ -11,7 +11,7 @@ from torch import Tensor
 from attn_hal.fallbacks.triton.common.arguments import Value
 from attn_hal.fallbacks.triton.program import Program, load_program
 from attn_hal.fallbacks.triton.run import kernel_of
-from attn_hal.fallbacks.triton.target import target_of
+from attn_hal.fallbacks.triton.target import portable_target
 
 _BLOCK = tl.constexpr(512)
 _ANY_WORD = range(-(2**31), 2**31)
@@ -34,7 +34,7 @@ def in_one_launch(
     shape: Sequence[int], strides: Sequence[int], device: torch.device, kept: range | None = None
 ) -> Callable[[Tensor], Tensor]:
     """Reads a tensor's memory as three axes of float32; or with `kept` of int32, which become -1 outside that range."""
-    target, count = target_of(device), math.prod(shape)
+    target, count = portable_target(device), math.prod(shape)
     dtype, words = (torch.float32, _ANY_WORD) if kept is None else (torch.int32, kept)
     sizes = (count, *shape[1:], *strides[:2], words.start, words.stop)
     launch = load_program(PROGRAM, target).launch

@@ -1,17 +1,20 @@
 """Compiles ahead of serving, so that no request waits for a compiler."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_hal import flash_attn, flash_mla
+from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.hal import registry
 from attn_hal.hal.dispatch import request_of
+from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.policy import current
-from attn_hal.hal.provider import Planner, Provider
+from attn_hal.hal.provider import Kernel, Planner, Provider
 from attn_hal.hal.request import FP8_DTYPES, PACKED_LATENT, PACKED_ROPE, PACKED_TOKEN_BYTES
 from attn_hal.hal.resolver import choose, refusals_of
 from attn_hal.merge import merge_state, merge_state_v2
@@ -72,8 +75,25 @@ def warmup(
     state = empty(_BATCH, heads, head_size_v), empty(_BATCH, heads, dtype=torch.float32)
     calls += [functools.partial(merge, *state, *state) for merge in (merge_state, merge_state_v2)]
     with torch.no_grad():
+        _warm_together([each for call in calls for each in _all_takers(call)])
+
+
+def warm(calls: Iterable["functools.partial[Any]"]) -> None:
+    """Compile, in parallel, all that these calls of the public functions need at any batch size and length.
+
+    Nothing is run. Only the provider that would serve a call is warmed, and a call that none serves is passed over.
+    """
+    chosen = []
+    with torch.no_grad():
         for call in calls:
-            _warm(call)
+            with contextlib.suppress(UnsupportedError):
+                request, signature = request_of(call)
+                chosen.append((choose(signature, current.get())[1], request))
+        _warm_together(chosen)
+
+
+def _warm_together(bound: Iterable[tuple[Kernel | Planner, Any]]) -> None:
+    side_by_side(lambda each: each[0].warm(each[1]), [each for each in bound if isinstance(each[0], Planner)])
 
 
 def _default_device() -> torch.device:
@@ -118,8 +138,8 @@ def _latent_calls(q: Tensor, k: Tensor, head_dim_v: int, sparse: bool) -> Iterat
             yield functools.partial(flash_mla.flash_mla_sparse_fwd, q[:, 0], kv, indices, 1.0, head_dim_v, None, length)
 
 
-def _warm(call: "functools.partial[Any]") -> None:
-    """Warm every provider that takes the call: a vendor kernel may pass a large batch on to the next."""
+def _all_takers(call: "functools.partial[Any]") -> Iterator[tuple[Kernel | Planner, Any]]:
+    """Every provider that takes the call: a vendor kernel may pass a large batch on to the next."""
     request, signature = request_of(call)
     policy = current.get()
     choose(signature, policy)
@@ -128,5 +148,4 @@ def _warm(call: "functools.partial[Any]") -> None:
         if name not in policy.disabled and not refusals_of(name, signature, bool(named)):
             provider = registry.load(name)
             assert isinstance(provider, Provider)
-            if isinstance(bound := provider.bind(signature), Planner):
-                bound.warm(request)
+            yield provider.bind(signature), request

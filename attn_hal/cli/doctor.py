@@ -85,7 +85,15 @@ def _examine(device: torch.device) -> dict[str, Any]:
         call = spec.build(device)
         explanation = explain(call.callable, **call.arguments)
         calls[label] = {"provider": explanation.provider, "refusals": explanation.refusals}
-    return {"providers": {name: _state(name, device) for name in registry.default_order()}, "calls": calls}
+    providers = {name: _state(name, device) for name in registry.default_order()}
+    kernels = _triton_kernels(device) if providers["triton"]["state"] == _READY else None
+    return {"providers": providers, "triton_kernels": kernels, "calls": calls}
+
+
+def _triton_kernels(device: torch.device) -> str:
+    from attn_hal.fallbacks.triton.target import kernels_in_use  # It imports Triton.
+
+    return kernels_in_use(device)
 
 
 def _state(name: str, device: torch.device) -> dict[str, str | None]:
@@ -110,6 +118,8 @@ def _print(report: dict[str, Any]) -> None:
         facts += [f"{device['shared_memory'] // 1024} KiB shared memory"] * bool(device["shared_memory"])
         console.print(f"\n{device['device']}: {device['name']}", style="bold")
         console.print("\n".join([", ".join(facts + device["fp8_dtypes"]), *device["notes"]]), soft_wrap=True)
+        if device.get("triton_kernels"):
+            console.print(f"triton uses {device['triton_kernels']}", soft_wrap=True)
         if "providers" in device:
             console.print(_providers_table(device["providers"]), _calls_table(device["calls"], device["providers"]))
 

@@ -58,12 +58,17 @@ class TritonProvider(Provider):
         return [f"needs {needed} bytes of shared memory, and the device has {available}"] * (needed > available)
 
     def bind(self, signature: Signature) -> Kernel | Planner:
+        from attn_hal.fallbacks.triton import compat
         from attn_hal.fallbacks.triton.append import AppendPlanner
         from attn_hal.fallbacks.triton.merge import MergePlanner
         from attn_hal.fallbacks.triton.plan import AttentionPlanner
-        from attn_hal.fallbacks.triton.target import target_of
+        from attn_hal.fallbacks.triton.target import portable_target, target_of
+        from attn_hal.fallbacks.triton.trial import FallingBack
 
         target = target_of(signature.device)
         if signature.op is Op.MERGE:
             return MergePlanner(target)
-        return (AppendPlanner if Feature.APPEND in signature.features else AttentionPlanner)(signature, target)
+        planner = AppendPlanner if Feature.APPEND in signature.features else AttentionPlanner
+        if target.gluon and not compat.is_known():
+            return FallingBack(planner(signature, target), planner(signature, portable_target(signature.device)))
+        return planner(signature, target)

@@ -1,14 +1,16 @@
 """Append and rotary: one launch, then plain attention over the longer cache."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from attn_hal.fallbacks.triton.common.arguments import Tile
 from attn_hal.fallbacks.triton.config import argument_types, config_of, fp8_name, padded
+from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.fallbacks.triton.plan import AttentionPlanner
 from attn_hal.fallbacks.triton.portable.append import AppendFacts, AppendPointers, AppendSizes, append_to_cache
-from attn_hal.fallbacks.triton.program import Program, load_program, pointer_type
+from attn_hal.fallbacks.triton.program import Launch, Program, load_program, pointer_type
 from attn_hal.fallbacks.triton.run import kernel_of
 from attn_hal.fallbacks.triton.sizes import input_positions, row_strides, sizes_of
 from attn_hal.fallbacks.triton.target import Target
@@ -19,13 +21,10 @@ from attn_hal.hal.signature import Feature, Signature, signature_of
 _APPEND_FIELDS = ("k_new", "v_new", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens")
 
 
-def append_program(request: Request, signature: Signature, target: Target) -> Program:
+def _append_facts(request: Request, signature: Signature) -> AppendFacts:
     assert request.v_new is not None
     cos, dim_padded = request.rotary_cos, padded(signature.dim)
-    new, table = pointer_type(request.v_new.dtype), pointer_type(torch.float32 if cos is None else cos.dtype)
-    pointers = AppendPointers(new, new, "*i32", table, table, "*i32", pointer_type(request.out_dtype), "*i32")
-    sizes = AppendSizes(("i64",) * 3, ("i64",) * 3, "i64", "i64", "i32", "i32", "i32")
-    append_facts = AppendFacts(
+    return AppendFacts(
         packed=request.cu_seqlens_k_new is not None,
         new_fp8=fp8_name(request.v_new.dtype),
         rotary_pairs=0 if cos is None else cos.shape[1],
@@ -35,9 +34,22 @@ def append_program(request: Request, signature: Signature, target: Target) -> Pr
         head_block=max(1, 1024 // max(dim_padded, padded(signature.dim_v))),
         dim_padded=dim_padded,
     )
+
+
+def _append_dtypes(request: Request) -> tuple[torch.dtype, ...]:
+    """Of the new tokens, the rotary tables and the turned queries."""
+    assert request.v_new is not None
+    cos = request.rotary_cos
+    return request.v_new.dtype, torch.float32 if cos is None else cos.dtype, request.out_dtype
+
+
+def append_program(request: Request, signature: Signature, target: Target) -> Program:
+    new, table, turned = map(pointer_type, _append_dtypes(request))
+    pointers = AppendPointers(new, new, "*i32", table, table, "*i32", turned, "*i32")
+    sizes = AppendSizes(("i64",) * 3, ("i64",) * 3, "i64", "i64", "i32", "i32", "i32")
     attention_pointers, attention_sizes = argument_types(signature)
-    config = config_of(signature, target, Tile(1, 1, 4, 1))
-    return Program(append_to_cache, (attention_pointers, pointers, attention_sizes, sizes, config, append_facts))
+    constants = config_of(signature, target, Tile(1, 1, 4, 1)), _append_facts(request, signature)
+    return Program(append_to_cache, (attention_pointers, pointers, attention_sizes, sizes, *constants))
 
 
 def _after_append(request: Request) -> Request:
@@ -55,20 +67,29 @@ def _after_append(request: Request) -> Request:
 class AppendPlanner(Planner):
     def __init__(self, signature: Signature, target: Target) -> None:
         self.signature, self.target = signature, target
+        self._planners: dict[Signature, AttentionPlanner] = {}
+        self._launches: dict[Hashable, Launch] = {}
 
     def _attention(self, plain: Request) -> AttentionPlanner:
-        return AttentionPlanner(signature_of(plain, Feature.BATCH_INVARIANT in self.signature.features), self.target)
+        signature = signature_of(plain, Feature.BATCH_INVARIANT in self.signature.features)
+        if signature not in self._planners:
+            self._planners[signature] = AttentionPlanner(signature, self.target)
+        return self._planners[signature]
+
+    def _launch(self, request: Request) -> Launch:
+        key = _append_facts(request, self.signature), *_append_dtypes(request)
+        if key not in self._launches:
+            self._launches[key] = load_program(append_program(request, self.signature, self.target), self.target).launch
+        return self._launches[key]
 
     def warm(self, request: Request) -> None:
         plain = _after_append(request)
-        self._attention(plain).warm(plain)
-        load_program(append_program(request, self.signature, self.target), self.target)
+        side_by_side(lambda job: job(), [lambda: self._attention(plain).warm(plain), lambda: self._launch(request)])
 
     def plan(self, request: Request) -> Kernel:
         # Attention compiles first, so that nothing is written if it cannot.
         plain = _after_append(request)
-        attend = self._attention(plain).plan(plain)
-        launch = load_program(append_program(request, self.signature, self.target), self.target).launch
+        attend, launch = self._attention(plain).plan(plain), self._launch(request)
         assert request.v_new is not None
         batch, sizes = request.batch, sizes_of(request)
         cos, sin, new_tokens = request.rotary_cos, request.rotary_sin, request.v_new.shape[-3]

@@ -16,6 +16,10 @@ def release() -> tuple[int, int]:
     return int(major), int(minor)
 
 
+def is_known() -> bool:
+    return release() <= NEWEST_KNOWN
+
+
 def spelled(release: tuple[int, int]) -> str:
     return "{}.{}".format(*release)
 

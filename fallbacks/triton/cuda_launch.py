@@ -83,7 +83,7 @@ def can_launch(kernel: Any, pointers: int, size_types: tuple[Any, ...]) -> bool:
     ):
         return False
     if "ptx" not in kernel.asm:  # TRITON_STORE_BINARY_ONLY is set.
-        return compat.release() <= compat.NEWEST_KNOWN
+        return compat.is_known()
     head = kernel.asm["ptx"].partition(f".entry {kernel.name}(")[2].partition(")")[0]
     ours = "P" * pointers + _size_formats(size_types) + "P" * compat.implicit_pointers(metadata)
     return re.findall(r"\.param \.\D+(\d+)", head) == [str(8 * struct.calcsize(code)) for code in ours]

@@ -21,13 +21,13 @@ def _cache_obstacle() -> str | None:
 
 
 def _driver_obstacle(device: torch.device) -> str | None:
-    from attn_hal.fallbacks.triton.target import target_of
+    from attn_hal.fallbacks.triton.target import portable_target
 
     compiler = os.environ.get("CC")
     if not any(map(shutil.which, [compiler] if compiler else ["gcc", "clang"])):
         return "Triton needs a C compiler for its launchers: install gcc, or set CC"
     try:
-        target = target_of(device)
+        target = portable_target(device)
     except Exception as error:
         return f"Triton has no working driver for {device}: {type(error).__name__}: {error}"
     if target.backend == "cuda" and int(target.arch) < 80:

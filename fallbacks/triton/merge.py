@@ -1,7 +1,10 @@
 """`merge_state` and `merge_state_v2`."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import torch
 
 from attn_hal.fallbacks.triton.config import padded
 from attn_hal.fallbacks.triton.portable.combine import merge_states
@@ -36,14 +39,18 @@ def _tensors(request: MergeRequest) -> tuple[Any, ...]:
 def merge_program(request: MergeRequest) -> Program:
     tensors, (_, heads, dim) = _tensors(request), request.v_a.shape
     unit_rows = all(has_unit_rows(v) and is_aligned(v) for v in tensors[::2])
-    aligned = [unit_rows and tensor.dim() == 3 for tensor in tensors]
-    pointers = tuple(pointer_type(tensor.dtype, is_so) for tensor, is_so in zip(tensors, aligned, strict=True))
-    strides = tuple(
-        ("i64" + f":{16 // tensor.element_size()}" * is_so,) * tensor.dim()
-        for tensor, is_so in zip(tensors, aligned, strict=True)
-    )
+    return _program(tuple([(tensor.dtype, tensor.dim()) for tensor in tensors]), heads, dim, request.base2, unit_rows)
+
+
+@functools.cache
+def _program(
+    tensors: tuple[tuple[torch.dtype, int], ...], heads: int, dim: int, base2: bool, unit_rows: bool
+) -> Program:
+    described = [(dtype, rank, unit_rows and rank == 3) for dtype, rank in tensors]
+    pointers = tuple(pointer_type(dtype, aligned) for dtype, _, aligned in described)
+    strides = tuple(("i64" + f":{16 // dtype.itemsize}" * aligned,) * rank for dtype, rank, aligned in described)
     columns = min(padded(dim), 512)
-    config = MergeFacts(heads, dim, 2048 // columns, columns, request.base2, unit_rows)
+    config = MergeFacts(heads, dim, 2048 // columns, columns, base2, unit_rows)
     return Program(merge_states, (pointers, MergeSizes("i64", strides), config))
 
 

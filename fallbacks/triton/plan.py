@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from attn_hal.fallbacks.triton.common.arguments import MAX_CLUSTER, UNBOUNDED, Sizes, Tile
 from attn_hal.fallbacks.triton.config import padded
 from attn_hal.fallbacks.triton.cuda_launch import DESCRIPTORS_AT
+from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
 from attn_hal.fallbacks.triton.program import Launch, load_program
 from attn_hal.fallbacks.triton.run import Step, launching
@@ -50,8 +51,7 @@ class AttentionPlanner(Planner):
         return launching(steps, request, self.target)
 
     def warm(self, request: Request) -> None:
-        for variant in self._variants:
-            self._kernel(variant)
+        side_by_side(self._kernel, self._variants)
 
     def _kernel(self, variant: Variant, cluster: int = 1) -> _Kernel:
         if (variant, cluster) not in self._kernels:

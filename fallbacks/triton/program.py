@@ -5,6 +5,7 @@ a length happens to be 1 or a multiple of 16. Stating the types up front avoids 
 """
 
 import functools
+import importlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from attn_hal.fallbacks.triton import compat
+from attn_hal.fallbacks.triton import compat, parallel
 from attn_hal.fallbacks.triton.cuda_launch import CudaLaunch, can_launch
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.devices import on_own_device
@@ -62,11 +63,20 @@ class Program:
     def __post_init__(self) -> None:
         _hash_callees_first(self.function)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A kernel goes to another process by its name."""
+        function, *rest = vars(self).values()
+        return _named_program, (function.fn.__module__, function.fn.__name__, *rest)
+
     def split_types(self) -> tuple[int, tuple[Any, ...]]:
         """The number of pointers, and the tuples of sizes that follow them."""
         tuples = [each for each in self.arguments if isinstance(each, tuple)]
         pointers = [each for each in tuples if isinstance(each[0], str) and each[0].startswith("*")]
         return sum(map(len, pointers)), tuple(tuples[len(pointers) :])
+
+
+def _named_program(module: str, name: str, *rest: Any) -> Program:
+    return Program(getattr(importlib.import_module(module), name), *rest)
 
 
 def _hash_callees_first(function: Any) -> None:
@@ -104,6 +114,13 @@ def compile_program(program: Program, target: Target) -> Any:
     if target.backend == "cuda":
         options |= {"maxnreg": program.registers, "launch_pdl": program.dependent_launch}
     source = compat.source_type(program.function)(program.function, signature, constants, attributes)
+    if (wanted := parallel.wanted.get()) is not None:
+
+        def note(*_: Any, **__: Any) -> None:
+            wanted.append((program, target))
+            raise parallel.NotCompiled
+
+        source.make_ir = note  # Triton's first step with a kernel that is not in its cache.
     with compiler_lock:
         return triton.compile(source, GPUTarget(target.backend, target.arch, target.warp_size), options)
 

@@ -1,13 +1,13 @@
 """The chip that kernels are compiled and sized for."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton
 
-from attn_hal.fallbacks.triton import compat
+from attn_hal.fallbacks.triton import compat, trial
 from attn_hal.hal.settings import device_info
 
 
@@ -35,16 +35,34 @@ class Target:
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
+    return replace(portable_target(device), gluon=hopper_obstacle(device) is None)
+
+
+@functools.cache
+def portable_target(device: torch.device) -> Target:
     if device.type == "cpu":
-        # A few cores, so that the interpreter splits sequences as a GPU does.
+        # A few SMs, so that the interpreter splits sequences as a GPU does.
         return Target("interpreter", None, 32, 6, 2**20, device)
-    info = device_info(device)
     with getattr(torch, device.type).device(device):
         chip = triton.runtime.driver.active.get_current_target()
         shared_memory = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-    gluon = (
-        chip.backend == "cuda"
-        and chip.arch == 90
-        and compat.OLDEST_FOR_HOPPER <= compat.release() <= compat.NEWEST_KNOWN
-    )
-    return Target(chip.backend, chip.arch, chip.warp_size, info.cores, shared_memory, device, gluon)
+    return Target(chip.backend, chip.arch, chip.warp_size, device_info(device).cores, shared_memory, device)
+
+
+def hopper_obstacle(device: torch.device) -> str | None:
+    """Why the Hopper kernels are not used on this device."""
+    chip = portable_target(device)
+    if (chip.backend, chip.arch) != ("cuda", 90):
+        return "the Hopper kernels need an SM90 GPU"
+    if compat.release() < compat.OLDEST_FOR_HOPPER:
+        return f"the Hopper kernels need Triton {compat.spelled(compat.OLDEST_FOR_HOPPER)} or later"
+    if not compat.is_known() and (reason := trial.failure(device)):
+        return f"the Hopper kernels failed their trial on this Triton, which is later than any known: {reason}"
+    return None
+
+
+def kernels_in_use(device: torch.device) -> str:
+    if obstacle := hopper_obstacle(device):
+        return f"the portable kernel, since {obstacle}"
+    trial_note = "" if compat.is_known() else ", which passed their trial on this Triton"
+    return f"the Hopper kernels{trial_note}, and the portable kernel for what they don't take"

@@ -198,6 +198,7 @@ def triton_on_a_gpu(process, monkeypatch):
     gpu = target.Target("cuda", 80, 32, 108, 163 << 10)
     monkeypatch.setenv("CC", sys.executable)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(target, "portable_target", lambda device: gpu)
     monkeypatch.setattr(target, "target_of", lambda device: gpu)
     monkeypatch.setattr(TritonProvider, "only_when_named", lambda self, device: None)
     monkeypatch.setattr(TritonProvider, "unavailable", lambda *_: health.obstacle.__wrapped__(torch.device("cuda", 0)))
@@ -213,7 +214,7 @@ def test_triton_without_a_compiler_or_a_cache(triton_on_a_gpu, monkeypatch, vari
 
 
 def test_triton_without_a_driver(triton_on_a_gpu, monkeypatch):
-    monkeypatch.setattr(triton_on_a_gpu, "target_of", Mock(side_effect=RuntimeError("0 active drivers")))
+    monkeypatch.setattr(triton_on_a_gpu, "portable_target", Mock(side_effect=RuntimeError("0 active drivers")))
     passed_over("triton", "0 active drivers")
 
 

@@ -25,6 +25,7 @@ SM_80 = target.Target("cuda", 80, 32, 108, 163 << 10)
 def sound_machine(monkeypatch):
     monkeypatch.setenv("CC", sys.executable)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(target, "portable_target", lambda device: SM_80)
     monkeypatch.setattr(target, "target_of", lambda device: SM_80)
     health.obstacle.cache_clear()
     yield
@@ -45,7 +46,7 @@ def test_no_driver(monkeypatch):
     def fail(device):
         raise RuntimeError("0 active drivers")
 
-    monkeypatch.setattr(target, "target_of", fail)
+    monkeypatch.setattr(target, "portable_target", fail)
     assert "no working driver for cuda:0: RuntimeError: 0 active drivers" in TritonProvider().unavailable(GPU)
 
 
@@ -62,7 +63,7 @@ def test_an_old_triton_is_named(monkeypatch, device):
 
 
 def test_an_old_gpu(monkeypatch):
-    monkeypatch.setattr(target, "target_of", lambda device: replace(SM_80, arch=75))
+    monkeypatch.setattr(target, "portable_target", lambda device: replace(SM_80, arch=75))
     assert "this is sm_75" in TritonProvider().unavailable(GPU)
 
 

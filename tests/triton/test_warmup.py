@@ -1,5 +1,6 @@
 """A signature has few compiled variants, and after `warmup` no batch size or length asks for another."""
 
+import functools
 import itertools
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import torch
 import attn_hal
 from attn_hal.conformance import Attention, Sparse
 from attn_hal.conformance.attention import MLA, VARLEN
+from attn_hal.warming import warm
 
 pytest.importorskip("triton", minversion="3.4")
 
@@ -86,3 +88,17 @@ def test_a_signature_has_at_most_8_variants(asked_for):
 def test_bad_shapes_are_named(shapes, error, named):
     with pytest.raises(error, match=named):
         attn_hal.warmup(**shapes)
+
+
+def test_warm_takes_calls_and_passes_over_one_that_nobody_serves(asked_for):
+    specs = [replace(GQA, heads=18), replace(GQA, dtype=torch.float32)]
+    calls = [functools.partial(call.callable, **call.arguments) for call in (spec.build() for spec in specs)]
+    with attn_hal.use("torch", "triton"):
+        warm(calls)
+    assert not asked_for
+    with attn_hal.use("triton"):
+        warm(calls)
+        warmed = set(asked_for)
+        for spec in _batches(specs[0]):
+            spec.build().run()
+    assert warmed and asked_for == warmed

@@ -1,0 +1,60 @@
+"""The process in which the Hopper kernels are compared with the portable one, on a Triton later than any known."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from attn_hal.conformance import cases
+from attn_hal.conformance.judge import LSE_ERROR
+from attn_hal.fallbacks.triton.parallel import side_by_side
+from attn_hal.fallbacks.triton.plan import AttentionPlanner
+from attn_hal.fallbacks.triton.target import Target, portable_target
+from attn_hal.hal.dispatch import request_of
+from attn_hal.hal.policy import use
+
+# Of a row's norm. Two sound kernels differ by a few roundings to bfloat16, of 0.4% each.
+_OUT_ERROR = 0.02
+_GQA = replace(cases.DECODE, heads=32, kv_heads=8, dim=128, k_lens=(3000, 1, 700))
+_FP8_CACHE = {"cache_dtype": torch.float8_e4m3fn, "descales": "kv"}
+_LONG_QUERIES = {"q_lens": (700, 1, 300), "k_lens": (900, 1, 300)}
+# Between them these launch every Hopper kernel, with TMA and without.
+SPECS: dict[str, cases.Spec] = {
+    "short decode": replace(_GQA, q_lens=(1,), k_lens=(900,)),
+    "decode": _GQA,
+    "decode on an FP8 cache": replace(_GQA, **_FP8_CACHE),
+    "extend": replace(_GQA, **_LONG_QUERIES),
+    "extend on pages of 1": replace(_GQA, page_size=1, **_LONG_QUERIES),
+    "MLA decode": replace(cases.LATENT, heads=128, k_lens=(700, 1, 150)),
+    "sparse decode": replace(cases.SPARSE_DECODE, heads=64),
+}
+
+
+def disagreement(portable: Target) -> str | None:
+    with use(batch_invariant=False):
+        calls = {name: spec.build(portable.device) for name, spec in SPECS.items()}
+        asked = {name: request_of(call.callable, **call.arguments) for name, call in calls.items()}
+    targets = portable, replace(portable, gluon=True)
+
+    def plan(job: tuple[str, Target]) -> Any:
+        request, signature = asked[job[0]]
+        return AttentionPlanner(signature, job[1]).plan(request)
+
+    side_by_side(plan, [(name, target) for name in asked for target in targets])
+    for name, (request, _) in asked.items():
+        (expected, expected_lse), (out, lse) = (plan((name, target))(request) for target in targets)
+        error, size = (out.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1)
+        if not ((error <= _OUT_ERROR * size).all() and torch.allclose(lse, expected_lse, rtol=0, atol=LSE_ERROR)):
+            return f"{name} differs from the portable kernel's"
+    return None
+
+
+if __name__ == "__main__":
+    try:
+        verdict = disagreement(portable_target(torch.device(sys.argv[1])))
+    except Exception as error:
+        verdict = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+    if verdict:
+        print(verdict)
+        sys.exit(1)
