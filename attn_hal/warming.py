@@ -93,7 +93,8 @@ def warm(calls: Iterable["functools.partial[Any]"]) -> None:
 
 
 def _warm_together(bound: Iterable[tuple[Kernel | Planner, Any]]) -> None:
-    side_by_side(lambda each: each[0].warm(each[1]), [each for each in bound if isinstance(each[0], Planner)])
+    planned = [(planner, request) for planner, request in bound if isinstance(planner, Planner)]
+    side_by_side(lambda each: each[0].warm(each[1]), planned)
 
 
 def _default_device() -> torch.device:

@@ -1,11 +1,13 @@
-"""Host µs from a call's entry to its return: of resolving alone, and of an eager decode, beside FA3's if given.
+"""Host µs from a call's entry to its return: of resolving alone, of an eager decode, and of a call with new sizes.
 
 python benchmarks/host_time.py [FOLDER of the binaries that peers.py takes]
 """
 
+import functools
 import statistics
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -24,6 +26,7 @@ from attn_hal.hal.signature import Feature, Signature
 ROWS = ("decode-small", "decode-long", "decode-page64", "mla-h16")
 # Few enough calls between syncs that the launch queue never fills and blocks the host.
 CALLS, ROUNDS = 50, 15
+NEW_SIZES = 5000
 
 
 class DoNothing(Provider):
@@ -54,6 +57,38 @@ def host_us(calls: dict[str, tuple[Call, tuple[str, ...]]], device: torch.device
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def new_sizes(device: torch.device) -> dict[str, Iterator[Call]]:
+    """Calls of one layer that each have a table width, or a number of tokens, that no call before it had."""
+    most, batch = NEW_SIZES + 64, 8
+    q = torch.zeros(most, 32, 128, dtype=torch.bfloat16, device=device)
+    cache = torch.zeros(most, 1, 8, 128, dtype=torch.bfloat16, device=device)
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device=device)
+    table = torch.arange(most, dtype=torch.int32, device=device).repeat(batch, 1)
+    lengths = torch.full_like(offsets[1:], 32)
+
+    def call(tokens: int, width: int) -> Call:
+        given = {"page_table": table[:, :width], "cache_seqlens": lengths, "cu_seqlens_q": offsets * tokens // batch}
+        given |= {"max_seqlen_q": -(-tokens // batch), "causal": True}
+        return functools.partial(attn_hal.flash_attn_with_kvcache, q[:tokens], cache, cache, **given)
+
+    sizes = range(64, most)
+    return {"table width": (call(batch, n) for n in sizes), "token count": (call(n, 32) for n in sizes)}
+
+
+def report_new_sizes(device: torch.device) -> None:
+    with attn_hal.use("triton", batch_invariant=False):
+        attn_hal.warmup(heads=32, kv_heads=8, head_size=128, device=device)
+        for name, calls in new_sizes(device).items():
+            times = []
+            for call in calls:
+                start = time.perf_counter()
+                call()
+                times.append(1e6 * (time.perf_counter() - start))
+                if len(times) % CALLS == 0:
+                    getattr(torch, device.type).synchronize(device)
+            print(f"a new {name}: median {statistics.median(times):.1f}, longest of {len(times)} {max(times):.0f}")
+
+
 def main() -> None:
     device = pick_device(None)
     with_fa3 = len(sys.argv) > 1 and load_peers(sys.argv[1])
@@ -76,6 +111,8 @@ def main() -> None:
             calls["FA3's bare op, planned"] = fa3(inputs), ()
             calls["FA3's bare op, unplanned"] = fa3(inputs, planned=False), ()
         print(f"{workload.name}: " + ", ".join(f"{name} {us:.1f}" for name, us in host_us(calls, device).items()))
+    if device.type == "cuda":
+        report_new_sizes(device)
 
 
 if __name__ == "__main__":

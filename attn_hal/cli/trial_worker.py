@@ -17,24 +17,24 @@ from attn_hal.hal.policy import use
 # Of a row's norm. Two sound kernels differ by a few roundings to bfloat16, of 0.4% each.
 _OUT_ERROR = 0.02
 _GQA = replace(cases.DECODE, heads=32, kv_heads=8, dim=128, k_lens=(3000, 1, 700))
-_FP8_CACHE = {"cache_dtype": torch.float8_e4m3fn, "descales": "kv"}
-_LONG_QUERIES = {"q_lens": (700, 1, 300), "k_lens": (900, 1, 300)}
+_EXTEND = replace(_GQA, q_lens=(700, 1, 300), k_lens=(900, 1, 300))
 # Between them these launch every Hopper kernel, with TMA and without.
 SPECS: dict[str, cases.Spec] = {
     "short decode": replace(_GQA, q_lens=(1,), k_lens=(900,)),
     "decode": _GQA,
-    "decode on an FP8 cache": replace(_GQA, **_FP8_CACHE),
-    "extend": replace(_GQA, **_LONG_QUERIES),
-    "extend on pages of 1": replace(_GQA, page_size=1, **_LONG_QUERIES),
+    "decode on an FP8 cache": replace(_GQA, cache_dtype=torch.float8_e4m3fn, descales="kv"),
+    "extend": _EXTEND,
+    "extend on pages of 1": replace(_EXTEND, page_size=1),
     "MLA decode": replace(cases.LATENT, heads=128, k_lens=(700, 1, 150)),
     "sparse decode": replace(cases.SPARSE_DECODE, heads=64),
 }
 
 
 def disagreement(portable: Target) -> str | None:
+    assert portable.device is not None
     with use(batch_invariant=False):
         calls = {name: spec.build(portable.device) for name, spec in SPECS.items()}
-        asked = {name: request_of(call.callable, **call.arguments) for name, call in calls.items()}
+        asked: dict[str, Any] = {name: request_of(call.callable, **call.arguments) for name, call in calls.items()}
     targets = portable, replace(portable, gluon=True)
 
     def plan(job: tuple[str, Target]) -> Any:

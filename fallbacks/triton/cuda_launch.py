@@ -76,11 +76,8 @@ def _size_formats(size_types: tuple[Any, ...]) -> str:
 def can_launch(kernel: Any, pointers: int, size_types: tuple[Any, ...]) -> bool:
     """Whether the kernel takes just what `CudaLaunch` passes. An instrumented one, or a later Triton's, may not."""
     metadata = kernel.metadata
-    if (
-        "cubin" not in kernel.asm
-        or getattr(metadata, "profile_scratch_size", 0)
-        or metadata.shared > _MOST_SHARED_MEMORY
-    ):
+    profiled = getattr(metadata, "profile_scratch_size", 0)
+    if profiled or "cubin" not in kernel.asm or metadata.shared > _MOST_SHARED_MEMORY:
         return False
     if "ptx" not in kernel.asm:  # TRITON_STORE_BINARY_ONLY is set.
         return compat.is_known()
