@@ -18,6 +18,7 @@ import attn_hal
 from attn_hal.bench import load_suite, make_inputs, our_call
 from attn_hal.bench.contenders import Call
 from attn_hal.bench.machine import hardware_name, pick_device
+from attn_hal.flash_attn import flash_attn_with_kvcache
 from attn_hal.hal import registry
 from attn_hal.hal.provider import Kernel, Provider
 from attn_hal.hal.request import Op
@@ -69,7 +70,7 @@ def new_sizes(device: torch.device) -> dict[str, Iterator[Call]]:
     def call(tokens: int, width: int) -> Call:
         given = {"page_table": table[:, :width], "cache_seqlens": lengths, "cu_seqlens_q": offsets * tokens // batch}
         given |= {"max_seqlen_q": -(-tokens // batch), "causal": True}
-        return functools.partial(attn_hal.flash_attn_with_kvcache, q[:tokens], cache, cache, **given)
+        return functools.partial(flash_attn_with_kvcache, q[:tokens], cache, cache, **given)
 
     sizes = range(64, most)
     return {"table width": (call(batch, n) for n in sizes), "token count": (call(n, 32) for n in sizes)}
