@@ -1,14 +1,17 @@
 """Runs one row of matrix.json on this machine: `attn-hal check` on the row's device, then the row's tests.
 
 It fails if the device is missing, if any answer is WRONG, or if a provider refuses a case that the row lists for it.
-In those lists `*` is a wildcard, and a leading `!` takes cases out.
+In those lists `*` is a wildcard, and a leading `!` takes cases out. The `triton` provider is checked again on each of
+the row's `triton_releases`, which are installed for that.
 """
 
 import argparse
 import fnmatch
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -47,13 +50,22 @@ def check_problems(row: dict[str, Any], check: dict[str, Any]) -> list[str]:
     return problems
 
 
-def _ask(*arguments: str) -> dict[str, Any]:
+def _ask(*arguments: str, **variables: str) -> dict[str, Any]:
     command = [sys.executable, "-m", "attn_hal", *arguments, "--json"]
-    result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
     if not result.stdout:
         raise SystemExit(f"attn-hal {arguments[0]} ended with status {result.returncode} and no report")
     report: dict[str, Any] = json.loads(result.stdout)
     return report
+
+
+def release_problems(row: dict[str, Any], release: str) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        install = ["install", "--quiet", "--no-deps", "--target", folder, f"triton=={release}.*"]
+        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+        paths = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+        check = _ask("check", "--device", row["device"], "--provider", "triton", PYTHONPATH=paths)
+    return [f"on Triton {release}: {problem}" for problem in check_problems(row, check)]
 
 
 def main() -> int:
@@ -69,7 +81,10 @@ def main() -> int:
     for provider in row["serves"]:
         statuses = [result["status"] for result in check["results"] if result["provider"] == provider]
         print(f"{provider}: {', '.join(f'{statuses.count(each)} {each}' for each in ('pass', 'refused', 'WRONG'))}")
-    if problems := check_problems(row, check):
+    problems = check_problems(row, check)
+    for release in row.get("triton_releases", ()):
+        problems += release_problems(row, release)
+    if problems:
         print("\n".join(f"FAILED {options.row}: {problem}" for problem in problems))
         return 1
     sys.stdout.flush()

@@ -14,7 +14,8 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  # Lint, every test that needs no device (Triton's ahead-of-time compiles and interpreter among them), and the wheel.
+  # Lint, every test that needs no device (Triton's ahead-of-time compiles and interpreter among them), the oldest
+  # and newest Triton, and the wheel.
   checks:
     runs-on: ubuntu-latest
     timeout-minutes: 45

@@ -56,3 +56,17 @@ def test_a_listed_refusal_or_any_wrong_answer_fails_the_row(case, status, fails)
 
 def test_a_missing_provider_fails_the_row():
     assert run_row.check_problems(_ROW, {"skipped": {"vllm": "not installed"}, "results": []}) != []
+
+
+def test_a_wrong_answer_on_another_triton_fails_the_row(monkeypatch):
+    installed = []
+
+    def ask(*arguments, PYTHONPATH):
+        assert PYTHONPATH.startswith(installed[-2]) and installed[-1] == "triton==3.4.*"
+        results = [{"provider": "triton", "case": name, "status": "pass", "detail": "why"} for name in _NAMES]
+        return {"skipped": {}, "results": [results[0] | {"status": "WRONG"}, *results[1:]]}
+
+    monkeypatch.setattr(run_row.subprocess, "run", lambda command, check: installed.extend(command))
+    monkeypatch.setattr(run_row, "_ask", ask)
+    problems = run_row.release_problems(run_row.MATRIX["sm90"], "3.4")
+    assert problems == [f"on Triton 3.4: triton, {_NAMES[0]}: WRONG: why"]

@@ -12,6 +12,7 @@ import attn_hal
 from attn_hal.cli import app
 from attn_hal.conformance import Attention, verify
 from attn_hal.hal.dispatch import request_of
+from ci.run_row import MATRIX
 from tests.machines import process  # noqa: F401
 
 pytest.importorskip("triton", minversion="3.6")
@@ -47,6 +48,10 @@ def test_a_known_release_needs_no_trial(hopper, monkeypatch, version, gluon):
     monkeypatch.setattr(trial, "run_module", None)
     assert target.target_of(CPU).gluon == gluon
     assert ("need Triton 3.6 or later" in target.kernels_in_use(CPU)) != gluon
+
+
+def test_the_sm90_row_checks_the_oldest_and_newest_releases():
+    assert MATRIX["sm90"]["triton_releases"] == [compat.spelled(compat.OLDEST), compat.spelled(compat.NEWEST_KNOWN)]
 
 
 def test_a_later_release_that_passes_is_tried_only_once(hopper, monkeypatch):
