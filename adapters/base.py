@@ -13,10 +13,9 @@ from attn_hal.adapters.operands import with_regular_strides
 from attn_hal.adapters.packages import Unusable
 from attn_hal.detect import DeviceInfo
 from attn_hal.hal.devices import on_own_device
-from attn_hal.hal.provider import Kernel, Planner, Provider
-from attn_hal.hal.request import Op, Request
+from attn_hal.hal.ops import Feature, Op, Request, Signature
+from attn_hal.hal.provider import Kernel, Planner, Provider, unsupported
 from attn_hal.hal.settings import device_info
-from attn_hal.hal.signature import Feature, Signature
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -119,8 +118,7 @@ class Adapter(Provider):
 
     def _objections(self, route: Route, signature: Signature) -> list[str]:
         # The resolver names the features that no route has.
-        lacking = (signature.features & self.features) - route.features
-        reasons = sorted(f"does not support {feature.value}" for feature in lacking)
+        reasons = unsupported((signature.features & self.features) - route.features)
         if signature.single_split and not route.takes_num_splits:
             reasons.append("does not support num_splits=1")
         if signature.empty:

@@ -11,12 +11,11 @@ from attn_hal.adapters import operands
 from attn_hal.adapters.base import HALF_DTYPES, Adapter, Route, dtype_refusals
 from attn_hal.adapters.functions import entry_point, parameters
 from attn_hal.adapters.packages import Unusable
-from attn_hal.adapters.routes.flash_attention import packed_keys
+from attn_hal.adapters.routes.flash_attention import varlen_keys
 from attn_hal.adapters.rows import Sequences, without_empty_rows
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.ops import FLASH_ATTN_OPS, Feature, Request, Signature
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import FLASH_ATTN_OPS, Request
-from attn_hal.hal.signature import Feature, Signature
 
 _DECODE_PARTITION = 128
 _PREFILL_TILE = 256
@@ -27,7 +26,7 @@ _ENDLESS = 2**30
 class _Ipex(Route):
     ops = FLASH_ATTN_OPS
     # No window: the kernels multiply the values behind it by 0, and take a width of 0 for none.
-    features = frozenset({Feature.PACKED_Q, Feature.PACKED_KV, Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL})
+    features = frozenset({Feature.VARLEN_Q, Feature.VARLEN_KV, Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL})
     families: ClassVar[tuple[str, ...]] = ("cpu", "amx")
     modules = ("intel_extension_for_pytorch",)
     distributions = ("intel-extension-for-pytorch",)
@@ -83,7 +82,7 @@ class _CpuDecode(_Ipex):
             )  # fmt: skip
             return without_empty_rows(out, rows), None
 
-        return operands.with_packed_queries(launch, request)
+        return operands.with_varlen_queries(launch, request)
 
 
 class _CpuPrefill(_Ipex):
@@ -94,7 +93,7 @@ class _CpuPrefill(_Ipex):
 
     def refusals(self, signature: Signature) -> Iterator[str]:
         yield from super().refusals(signature)
-        if not packed_keys(signature) and (signature.page_size is None or signature.kv_heads > 1):
+        if not varlen_keys(signature) and (signature.page_size is None or signature.kv_heads > 1):
             yield "wants each head's keys side by side, which takes a copy of a cache with several KV heads"
         elif (signature.page_size or _PREFILL_TILE) < 16:
             yield "multiplies one page at a time, and needs pages of at least 16"
@@ -115,7 +114,7 @@ class _CpuPrefill(_Ipex):
             out = self.varlen(each, q, k, v, offsets, _offsets_of(lengths), *bounds, table=table)
             return without_empty_rows(out, sequences.rows(each)), None
 
-        return operands.with_packed_queries(launch, request)
+        return operands.with_varlen_queries(launch, request)
 
 
 class _Xpu(_Ipex):
@@ -143,7 +142,7 @@ class _Xpu(_Ipex):
             out = self.varlen(each, q, each.k, each.v, *offsets, longest, table.shape[1] * each.k.shape[1], table=table)
             return without_empty_rows(out, sequences.rows(each)), None
 
-        return operands.with_packed_queries(launch, request)
+        return operands.with_varlen_queries(launch, request)
 
 
 def _offsets_of(lengths: Tensor) -> Tensor:
@@ -151,7 +150,7 @@ def _offsets_of(lengths: Tensor) -> Tensor:
 
 
 def _overlapping_pages(tokens: Tensor) -> Tensor:
-    """Packed (T, Hk, D) keys as (T, Hk, tile, D) pages, of which the n-th starts at token n."""
+    """Varlen (T, Hk, D) keys as (T, Hk, tile, D) pages, of which the n-th starts at token n."""
     count, heads, dim = tokens.shape
     by_head = tokens.new_empty((heads, count + _PREFILL_TILE, dim))
     by_head[:, :count] = tokens.transpose(0, 1)

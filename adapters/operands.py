@@ -12,8 +12,9 @@ from torch import Tensor
 
 from attn_hal.adapters import repack
 from attn_hal.hal.devices import is_capturing
+from attn_hal.hal.ops import Request
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import Request, last_row_capacity, table_row_capacity
+from attn_hal.hal.tensors import last_row_capacity, table_row_capacity
 
 T = TypeVar("T")
 Getter = Callable[[Any], Any]
@@ -80,7 +81,7 @@ def needs_lse(request: Request) -> bool:
     return request.return_lse or request.sinks is not None
 
 
-def has_packed_keys(request: Request) -> bool:
+def has_varlen_keys(request: Request) -> bool:
     return request.cache.dim() == 3
 
 
@@ -121,7 +122,7 @@ def whole_rows(request: Request) -> Getter:
     return widened
 
 
-def with_packed_queries(launch: Kernel, request: Request, fills_out: bool = False) -> Kernel:
+def with_varlen_queries(launch: Kernel, request: Request, fills_out: bool = False) -> Kernel:
     """For kernels that return (T, H, D), in the caller's `out` if `fills_out`, and an (H, T) LSE or None."""
     if request.cu_seqlens_q is not None:
         return launch

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.fallbacks.triton import TritonProvider
-from attn_hal.hal.request import Request
+from attn_hal.hal.ops import Request
 from attn_hal.hal.settings import settings
 
 Repacker = Callable[[Tensor], Tensor]
@@ -28,7 +28,7 @@ def index_cleaner(request: Request) -> Repacker:
 
 
 def lse_batcher(request: Request) -> Repacker:
-    """Turns the (H, T) LSE of packed queries into the (B, H, Sq) of a 4-D q."""
+    """Turns the (H, T) LSE of varlen queries into the (B, H, Sq) of a 4-D q."""
     (batch, queries, heads), device = request.query.shape[:3], request.query.device
     if min(batch, heads) > 1 and _has_triton(device):
         from attn_hal.adapters.repack_kernel import in_one_launch

@@ -19,12 +19,12 @@ _ANY_WORD = range(-(2**31), 2**31)
 
 @triton.jit
 def _repack(pointers: Value, sizes: Value, facts: tl.constexpr) -> None:
-    given, packed = pointers
+    given, varlen = pointers
     count, rows, columns, outer_stride, row_stride, least, end = sizes
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     row = at // columns
     word = tl.load(given + row // rows * outer_stride + row % rows * row_stride + at % columns, at < count)
-    tl.store(packed + at, tl.where((word >= least) & (word < end), word, -1), at < count)
+    tl.store(varlen + at, tl.where((word >= least) & (word < end), word, -1), at < count)
 
 
 PROGRAM = Program(_repack, (("*i32", "*i32"), ("i64",) * 7, None))

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from attn_hal.adapters import operands
-from attn_hal.hal.request import Request
+from attn_hal.hal.ops import Request
 
 
 class Rows(NamedTuple):
-    """One int64 for each query token, in packed order."""
+    """One int64 for each query token, in varlen order."""
 
     sequence: Tensor
     keys: Tensor  # how many of the sequence's first keys it sees; 0 for a token after the last sequence

@@ -1,4 +1,4 @@
-"""vLLM's builds of FlashMLA and FlashAttention. The latter has one function, for packed queries."""
+"""vLLM's builds of FlashMLA and FlashAttention. The latter has one function, for varlen queries."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -12,15 +12,15 @@ from attn_hal.adapters.routes import fa2, fa3
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
-    packed_keys,
     score_options,
     split_hint,
+    varlen_keys,
 )
 from attn_hal.adapters.routes.mla import FlashMla
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.ops import Feature, Op, Request, Signature
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import Op, Request, table_row_capacity
-from attn_hal.hal.signature import Feature, Signature
+from attn_hal.hal.tensors import table_row_capacity
 
 # Longer than any sequence, and small enough for the kernels' int32 sums.
 _ENDLESS = 2**29
@@ -71,11 +71,11 @@ class _Fa3(_FlashAttention):
 
     def kernel_refusals(self, signature: Signature) -> Iterator[str]:
         yield from fa3.fa3_refusals(signature, self.device)
-        if packed_keys(signature) and Feature.WINDOW in signature.features:
-            yield "reads on into the next packed sequence, and so behind its window"
+        if varlen_keys(signature) and Feature.WINDOW in signature.features:
+            yield "reads on into the next varlen sequence, and so behind its window"
 
     def attention(self, request: Request) -> Kernel:
-        cached, (left, right) = not operands.has_packed_keys(request), request.window
+        cached, (left, right) = not operands.has_varlen_keys(request), request.window
         # Any window makes it load key by key. And it takes an open left side to end at max_seqlen_k.
         if left < 0 and (right > 0 or (cached and fa3.may_load_whole_tiles(request))):
             left = _ENDLESS
@@ -101,7 +101,7 @@ class _Fa3(_FlashAttention):
             out, lse = varlen(q, each.k, each.v, offsets(each), qv, out, *scales(each), *keys(each))
             return out, lse if wants_lse else None
 
-        return operands.with_packed_queries(launch, request, takes_out)
+        return operands.with_varlen_queries(launch, request, takes_out)
 
 
 class _Fa2(_FlashAttention):
@@ -113,9 +113,9 @@ class _Fa2(_FlashAttention):
 
     def kernel_refusals(self, signature: Signature) -> Iterator[str]:
         yield from fa2.fa2_refusals(signature)
-        if not packed_keys(signature) and (signature.page_size or 1) % 16:
+        if not varlen_keys(signature) and (signature.page_size or 1) % 16:
             yield "takes a cache only in pages of a multiple of 16"
-        if signature.single_query and signature.page_size and signature.features & {Feature.PACKED_Q, Feature.LSE}:
+        if signature.single_query and signature.page_size and signature.features & {Feature.VARLEN_Q, Feature.LSE}:
             yield "splits a decode only on terms that cu_seqlens_q or return_softmax_lse may break"
 
     def attention(self, request: Request) -> Kernel:
@@ -131,7 +131,7 @@ class _Fa2(_FlashAttention):
             out, lse = varlen(each.query.flatten(0, -3), each.k, each.v, offsets(each), *keys(each))
             return out.contiguous(), fa2.empty_rows_negative(lse) if wants_lse else None
 
-        return operands.with_packed_queries(launch, request)
+        return operands.with_varlen_queries(launch, request)
 
 
 def _key_names(cached: bool) -> tuple[str, ...]:
@@ -140,7 +140,7 @@ def _key_names(cached: bool) -> tuple[str, ...]:
 
 def _keys(request: Request) -> operands.Getter:
     """The values for `_key_names`."""
-    if operands.has_packed_keys(request):
+    if operands.has_varlen_keys(request):
         return lambda each: (each.cu_seqlens_k,)
     table, lengths = operands.pages(request), operands.key_lengths(request)
     return lambda each: (table(each), lengths(each))

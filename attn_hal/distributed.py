@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.hal.request import FLOAT_DTYPES
+from attn_hal.hal.tensors import FLOAT_DTYPES
 
 
 def merge_across_ranks(out: Tensor, lse: Tensor, group: "dist.ProcessGroup | None" = None) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,9 @@
 """What a provider in another package needs. See docs/plugins.md."""
 
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.ops import Feature, MergeRequest, Op, Request, Signature
 from attn_hal.hal.provider import Kernel, Planner, Provider
-from attn_hal.hal.request import MergeRequest, Op, Request
 from attn_hal.hal.settings import device_info
-from attn_hal.hal.signature import Feature, Signature
 
 __all__ = [
     "DeviceInfo",

@@ -3,138 +3,102 @@
 So the overrides in force, and any error about a tensor, are those of run time, as in an eager call.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.hal.request import MERGE_TENSORS, REQUEST_TENSORS, MergeRequest, Op, Request
-from attn_hal.hal.validate import refuse_gradient, validate
+from attn_hal.hal.ops import OPERATIONS, MergeRequest, Op, Request
+from attn_hal.hal.ops.declaration import Array, Check, Number, fields_of
 
-_CALLBACKS = ("score_mod", "mask_mod", "aux_tensors")
-_OPTION_TYPES = {
-    "op": "str",
-    "softmax_scale": "float?",
-    "causal": "bool",
-    "window_left": "SymInt",
-    "window_right": "SymInt",
-    "attention_chunk": "SymInt",
-    "softcap": "float",
-    "return_lse": "bool",
-    "max_seqlen_q": "SymInt?",
-    "max_seqlen_k": "SymInt?",
-    "num_splits": "SymInt",
-    "uniform_seqlen_k": "SymInt?",
-    "rotary_interleaved": "bool",
-    "head_dim_v": "SymInt?",
-    "log2_lse": "bool",
-}
-_TENSORS, _MERGE_TENSORS = Request._fields[:REQUEST_TENSORS], MergeRequest._fields[:MERGE_TENSORS]
-_OPTIONS = tuple(field for field in Request._fields[REQUEST_TENSORS:] if field not in _CALLBACKS)
 _library = torch.library.Library("attn_hal", "DEF")
+_PLAIN = (int, float, torch.SymInt, torch.SymFloat)
+_MOST_RESULTS = 3  # An op has a fixed number, so empty tensors make up for those not asked for.
+# Plain lists, which the compiler can read while it traces.
+_SCHEMAS = {kind.__name__: {n: each.schema for n, each in fields_of(kind).items()} for kind in (Request, MergeRequest)}
+_NUMBERS = [name for name, field in fields_of(Request).items() if isinstance(field, Number)]
 
 
-def dispatch_compiled(request: Request | MergeRequest) -> tuple[Any, ...]:
+def dispatch_compiled(request: Any) -> tuple[Any, ...]:
     """What `dispatch` does while it is being traced."""
+    needs_grad, arguments, scalars = "", [], {}
+    for name, schema in _SCHEMAS[type(request).__name__].items():
+        value = getattr(request, name)
+        if schema is None:
+            if value is not None:
+                raise UnsupportedError(f"{name} can't be part of a torch.compile graph: expected None")
+            continue
+        if name in _NUMBERS and not isinstance(value, _PLAIN) and hasattr(value, "ndim"):
+            # The compiler holds a NumPy scalar as a tensor, whose value is known only when the graph runs.
+            scalars[name], value = torch.as_tensor(value), 0
+        elif isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            # The op refuses when it runs: an error raised while tracing would reach the caller as the compiler's own.
+            needs_grad, value = needs_grad or name, value.detach()
+        arguments.append(value.name if name == "op" else value)
+    ops = torch.ops.attn_hal
     if isinstance(request, MergeRequest):
-        v, s = torch.ops.attn_hal.merge(*_detached(request, _MERGE_TENSORS), request.base2)
-        request.v_merged.copy_(v)
-        request.s_merged.copy_(s)
-        return request.v_merged, request.s_merged
-    for field in _CALLBACKS:
-        if getattr(request, field) is not None:
-            raise UnsupportedError(f"{field} can't be part of a torch.compile graph: expected None")
-    attend = torch.ops.attn_hal.attend if request.v_new is None else torch.ops.attn_hal.append_and_attend
-    options = [getattr(request, field) for field in _OPTIONS[1:]]
-    out, first, second = attend(*_detached(request, _TENSORS), request.op.name, *options)
-    if request.out is not None:
-        request.out.copy_(out)
-        out = request.out
+        v, s, _ = ops.merge(needs_grad, *arguments)
+        return request.v_merged.copy_(v), request.s_merged.copy_(s)
+    attend = ops.attend if request.v_new is None else ops.append_and_attend
+    out, first, second = attend(needs_grad, *arguments, " ".join(scalars), list(scalars.values()))
+    out = out if request.out is None else request.out.copy_(out)
     return (out, first, second) if request.op is Op.SPARSE_PREFILL else (out, first)
 
 
-def _detached(request: Request | MergeRequest, fields: Sequence[str]) -> list[Any]:
-    """The name of a field that needs a gradient (or ""), then the tensors.
-
-    The op refuses when it runs: an error raised while tracing would reach the caller as the compiler's own.
-    """
-    needy, tensors = "", []
-    for field in fields:
-        tensor = getattr(request, field)
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-            needy, tensor = needy or field, tensor.detach()
-        tensors.append(tensor)
-    return [needy, *tensors]
+def _request(kind: Any, arguments: Sequence[Any]) -> Any:
+    fields = dict(zip((name for name, schema in _SCHEMAS[kind.__name__].items() if schema), arguments, strict=False))
+    return kind(**fields | ({"op": Op[fields["op"]]} if "op" in fields else {}))
 
 
-def _serve(request: Request | MergeRequest) -> tuple[Any, ...]:
-    from attn_hal.hal.dispatch import dispatch  # It imports this module.
-
-    return dispatch(request, type(request), traceable=False)
+def _padded(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return *results, *(results[0].new_empty(0, dtype=torch.float32) for _ in range(_MOST_RESULTS - len(results)))
 
 
-def _request(fields: Sequence[Any]) -> Request:
-    return Request(*fields)._replace(op=Op[fields[REQUEST_TENSORS]])
+def _shapes(kind: Any, needs_grad: str, *arguments: Any) -> tuple[Tensor, ...]:
+    request, like = _request(kind, arguments), next(each for each in arguments if isinstance(each, Tensor))
+    results = OPERATIONS[request.op].results(request).values()
+    return _padded([like.new_empty(shape, dtype=dtype) for shape, dtype in results])
 
 
-def _statistics(request: Request) -> int:
-    return 2 if request.op is Op.SPARSE_PREFILL else int(request.return_lse)
+def _run(kind: Any, needs_grad: str, *arguments: Any) -> tuple[Tensor, ...]:
+    from attn_hal.hal.dispatch import serve  # It imports this module.
+
+    request = _request(kind, arguments)
+    operation, changes = OPERATIONS[request.op], {}
+    if needs_grad:
+        Check(operation, request).refuse_gradient(needs_grad)
+    if kind is Request:
+        changes = {name: scalar.item() for name, scalar in zip(arguments[-2].split(), arguments[-1], strict=True)}
+    # The graph copies the results into the caller's tensors, which keeps this op free of side effects.
+    for name in _RESULTS[kind]:
+        if (given := getattr(request, name)) is not None:
+            changes[name] = given.new_empty(given.shape)
+    results = serve(request._replace(**changes) if changes else request)
+    return _padded([result.contiguous() for result in results[: len(operation.results(request))]])
 
 
-def _three(request: Request, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """An op has a fixed number of results, so empty tensors make up for those not asked for."""
-    return *results, *(request.query.new_empty(0, dtype=torch.float32) for _ in range(3 - len(results)))
-
-
-def _attend(needy: str, *fields: Any) -> tuple[Tensor, ...]:
-    request = _request(fields)
-    if needy:
-        refuse_gradient(request.op, needy)
-    out = request.out
-    if out is not None and (out.shape, out.dtype) != (request.out_shape, request.out_dtype):
-        validate(request)
-    # The graph copies the result into `out`, which keeps this op free of side effects.
-    results = _serve(request if out is None else request._replace(out=None))
-    return _three(request, [result.contiguous() for result in results[: 1 + _statistics(request)]])
-
-
-def _attend_shapes(needy: str, *fields: Any) -> tuple[Tensor, ...]:
-    request = _request(fields)
-    out = request.query.new_empty(request.out_shape, dtype=request.out_dtype)
-    return _three(request, [out, *(request.new_lse() for _ in range(_statistics(request)))])
-
-
-def _merge_shapes(needy: str, *fields: Any) -> tuple[Tensor, ...]:
-    request = MergeRequest(*fields)
-    return tuple(like.new_empty(like.shape) for like in (request.v_merged, request.s_merged))
-
-
-def _merge(needy: str, *fields: Any) -> tuple[Tensor, ...]:
-    if needy:
-        refuse_gradient(Op.MERGE, needy)
-    v, s = _merge_shapes(needy, *fields)
-    _serve(MergeRequest(*fields)._replace(v_merged=v, s_merged=s))
-    return v, s
-
-
-def _define(
-    name: str, parameters: list[str], results: int, run: Callable[..., Any], shapes: Callable[..., Any]
-) -> None:
+def _define(name: str, kind: Any, written: Sequence[str] = (), more: Sequence[str] = ()) -> None:
+    parameters = ["str needs_grad"]
+    for field, schema in _SCHEMAS[kind.__name__].items():
+        optional = schema == "Tensor" or kind._field_defaults.get(field, "") is None
+        alias = f"({'ab'[written.index(field)]}!)" if field in written else ""
+        parameters += [f"{schema}{alias}{'?' * optional} {field}"] * bool(schema)
     # A compiler must not lay a cache out afresh: that would copy it, and lose the width of a narrow page table.
     keep_strides = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
-    schema = f"{name}(str needs_grad, {', '.join(parameters)}) -> ({', '.join(['Tensor'] * results)})"
-    _library.define(schema, tags=(keep_strides,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attn_hal::{name}", shapes, lib=_library)
+    results = ", ".join(["Tensor"] * _MOST_RESULTS)
+    _library.define(f"{name}({', '.join([*parameters, *more])}) -> ({results})", tags=(keep_strides,))
+    _library.impl(name, functools.partial(_run, kind), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attn_hal::{name}", functools.partial(_shapes, kind), lib=_library)
 
 
-def _parameters(written: dict[str, str]) -> list[str]:
-    tensors = [f"Tensor{written.get(field, '')}? {field}" for field in _TENSORS]
-    return tensors + [f"{_OPTION_TYPES[field]} {field}" for field in _OPTIONS]
-
-
-_define("attend", _parameters({}), 3, _attend, _attend_shapes)
-_define("append_and_attend", _parameters({"k": "(a!)", "v": "(b!)"}), 3, _attend, _attend_shapes)
-_define("merge", [*(f"Tensor {field}" for field in _MERGE_TENSORS), "bool base2"], 2, _merge, _merge_shapes)
+_RESULTS = {
+    kind: [name for name, field in fields_of(kind).items() if isinstance(field, Array) and field.result]
+    for kind in (Request, MergeRequest)
+}
+_SCALARS = ("str scalar_names", "Tensor[] scalars")
+_define("attend", Request, more=_SCALARS)
+_define("append_and_attend", Request, written=("k", "v"), more=_SCALARS)
+_define("merge", MergeRequest)

@@ -1,119 +1,103 @@
-"""The path of every call: describe the request, find its kernel, run it.
+"""The path of every call: find the request's kernel, and run it.
 
-Checking and choosing depend only on a request's geometry (its options, and its tensors' shapes, strides, types,
-devices and alignment), so both are done once for each geometry. A model repeats one in every layer.
+Three things change at three rates. Validation and the choice of a provider are done once for a layer. Sizes are
+compared, and a kernel is planned, once for a geometry. A repeated call only brings new addresses.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+import torch
 from torch.compiler import is_compiling
 
+from attn_hal.hal import guards
 from attn_hal.hal.compiled import dispatch_compiled
-from attn_hal.hal.geometry import matcher
-from attn_hal.hal.indices import check_indices
-from attn_hal.hal.policy import Policy, current, in_force
-from attn_hal.hal.provider import Kernel, Planner
-from attn_hal.hal.request import MERGE_TENSORS, REQUEST_TENSORS, MergeRequest, Request
+from attn_hal.hal.geometry import Geometry, geometry_of, has_callbacks, size_test
+from attn_hal.hal.ops import OPERATIONS, AnyRequest, Signature, signature_of
+from attn_hal.hal.ops.declaration import Array, Check, fields_of
+from attn_hal.hal.policy import Layer, Policy, current, in_force
+from attn_hal.hal.provider import Kernel
 from attn_hal.hal.resolver import Explanation, choose, resolve
-from attn_hal.hal.settings import settings
-from attn_hal.hal.signature import FA4_FEATURES, Signature, signature_of
-from attn_hal.hal.validate import has_unit_rows, validate
+from attn_hal.hal.tensors import has_unit_rows
 
-_MAX_KEYS, _MAX_PER_KEY = 256, 16
-# These are used with whatever strides they have.
-_ANY_STRIDES = frozenset({"q_descale", "k_descale", "v_descale", "out"})
+_MAX_LAYERS, _MAX_ALIKE = 256, 16
 
 
 class _Stopped(Exception):
     """Unwinds a public function at the point where it would run a kernel."""
 
 
-def dispatch(
-    fields: tuple[Any, ...], kind: type[Request] | type[MergeRequest] = Request, traceable: bool = True
-) -> tuple[Any, ...]:
-    """Serve a request, or a plain tuple of all its fields, which is cheaper to make."""
-    if traceable and is_compiling():
-        return dispatch_compiled(kind(*fields))
+def dispatch(request: AnyRequest) -> tuple[Any, ...]:
+    """Serve a request that a dialect has made."""
+    if is_compiling():
+        return dispatch_compiled(request)
+    guards.refuse_tracers(request)
+    return serve(request)
+
+
+def serve(request: AnyRequest) -> tuple[Any, ...]:
     policy = current.get()
-    return policy.fastpath.serve(fields) or _serve_in_python(tuple.__new__(kind, fields), policy)
+    return policy.fastpath.serve(request) or _kernel_for(request, policy)(request)
 
 
-def _serve_in_python(request: Request | MergeRequest, policy: Policy) -> tuple[Any, ...]:
-    fields: Any = request
-    tensors = REQUEST_TENSORS if type(request) is Request else MERGE_TENSORS
-    key: Hashable = None
-    kernel: Kernel | None = None
+def _kernel_for(request: AnyRequest, policy: Policy) -> Kernel:
+    operation = OPERATIONS[request.op]
+    check = Check(operation, request)
     try:
-        key = fields[tensors:], is_grad_enabled(), None if fields[0] is None else fields[0].shape
-        for matches, remembered in policy.kernels.get(key, ()):
-            if matches(request):
-                kernel = remembered
-                break
+        geometry = geometry_of(check)
+        if kernel := policy.fastpath.find(geometry):
+            return kernel
+        alike = policy.layers.get(geometry.layer, ())
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        key = None  # Something is no tensor, or can't be hashed: validation will name it.
-    return (kernel or _prepare(request, tensors, policy, key))(request)
-
-
-def _prepare(request: Request | MergeRequest, tensors: int, policy: Policy, key: Hashable) -> Kernel:
-    validate(request)
-    if isinstance(request, Request) and _strided_rows(request):
-        return _dispatch_compacted
-    signature = signature_of(request, policy.batch_invariant)
-    if policy.explaining:
-        raise _Stopped(request, signature)
-    provider, bound = choose(signature, policy)
-    kernel = bound.plan(request) if isinstance(bound, Planner) else bound
-    if isinstance(request, Request) and signature.device.type == "cpu" and not provider.checks_indices:
-        kernel = _checking_indices(kernel)
-    if settings().check:
-        from attn_hal.hal.live_check import checking  # It imports the torch provider.
-
-        kernel = checking(kernel, provider.name, signature)
-    if isinstance(request, Request) and request.out is not None:
-        kernel = _filling_out(kernel)
-    # Remembering FA4's callbacks would keep the caller's tensors alive.
-    if key is not None and not signature.features & FA4_FEATURES and not policy.fastpath.remember(request, kernel):
-        if len(policy.kernels) >= _MAX_KEYS:
-            policy.kernels.clear()
-        policy.kernels[key] = (matcher(request, tensors), kernel), *policy.kernels.get(key, ())[: _MAX_PER_KEY - 1]
+        alike = None
+    if alike is None:
+        operation.validate(request)
+        raise AssertionError("a valid request has no geometry")
+    for layer in alike:
+        if layer.takes(geometry.sizes) and layer.layout == operation.layout(request):
+            operation.limits(check, request)
+            break
+    else:
+        layer = _new_layer(request, geometry, policy)
+    kernel = layer.plan(request)
+    if not has_callbacks(check):
+        policy.fastpath.remember(request, geometry, kernel)
     return kernel
 
 
-def _strided_rows(request: Request) -> dict[str, Tensor]:
-    """Inputs whose last stride is not 1. Validation has turned away such caches and tables."""
-    fields = zip(Request._fields, request, strict=True)
+def _new_layer(request: AnyRequest, geometry: Geometry, policy: Policy) -> Layer:
+    operation = OPERATIONS[request.op]
+    check = operation.validate(request)
+    plan: guards.Plan = lambda request: _serve_converted  # noqa: E731
+    if not _conversions(request):
+        signature = signature_of(request, policy.batch_invariant)
+        if policy.explaining:
+            raise _Stopped(request, signature)
+        plan = guards.planner(choose(signature, policy), signature, check, serve)
+    layer = Layer(size_test(check, geometry.sizes), operation.layout(request), plan)
+    if layer.takes(geometry.sizes):  # Some rules are waived for an empty tensor, so it vouches for no other.
+        policy.layers[geometry.layer] = layer, *policy.layers.get(geometry.layer, ())[: _MAX_ALIKE - 1]
+        if len(policy.layers) > _MAX_LAYERS:
+            policy.layers.popitem(last=False)
+    return layer
+
+
+def _conversions(request: AnyRequest) -> dict[str, torch.dtype]:
+    """The inputs that a provider gets a copy of, and in what type. Validation has turned away such caches."""
     return {
-        name: value
-        for name, value in fields
-        if isinstance(value, Tensor) and name not in _ANY_STRIDES and not has_unit_rows(value)
+        name: torch.float32 if tensor.dtype in field.widens else tensor.dtype
+        for name, field in fields_of(type(request)).items()
+        if isinstance(field, Array) and (tensor := getattr(request, name)) is not None
+        if tensor.dtype in field.widens or not (field.any_strides or has_unit_rows(tensor))
     }
 
 
-def _dispatch_compacted(request: Request) -> tuple[Any, ...]:
-    compact: dict[str, Any] = {name: tensor.contiguous() for name, tensor in _strided_rows(request).items()}
-    return dispatch(request._replace(**compact), traceable=False)
+def _serve_converted(request: Any) -> tuple[Any, ...]:
+    copies = {name: getattr(request, name).to(dtype).contiguous() for name, dtype in _conversions(request).items()}
+    return serve(request._replace(**copies))
 
 
-def _checking_indices(kernel: Kernel) -> Kernel:
-    def checked(request: Request) -> tuple[Any, ...]:
-        check_indices(request)
-        return kernel(request)
-
-    return checked
-
-
-def _filling_out(kernel: Kernel) -> Kernel:
-    def filled(request: Request) -> tuple[Any, ...]:
-        result = kernel(request)
-        assert request.out is not None
-        return result if result[0] is request.out else (request.out.copy_(result[0]), *result[1:])
-
-    return filled
-
-
-def request_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Request | MergeRequest, Signature]:
+def request_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[AnyRequest, Signature]:
     """What a public function would ask of a provider, checked but not run."""
     if not getattr(getattr(function, "func", function), "__module__", "").startswith("attn_hal."):
         raise TypeError(f"function is {function!r}, expected one of attn_hal's attention or merge functions")

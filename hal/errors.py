@@ -1,5 +1,9 @@
-"""The one error of our own. Malformed calls raise ValueError or TypeError."""
+"""The one error of our own, and our warnings. Malformed calls raise ValueError or TypeError."""
 
+import inspect
+import itertools
+import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 
 
@@ -14,3 +18,10 @@ class UnsupportedError(RuntimeError):
     def __init__(self, message: str, refusals: Mapping[str, Sequence[str]] | None = None) -> None:
         self.refusals = {name: list(reasons) for name, reasons in (refusals or {}).items()}
         super().__init__(message + format_refusals(self.refusals))
+
+
+def warn_caller(message: str) -> None:
+    """Warn at the line that called into attn_hal."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    ours = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("attn_hal."), frames)
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)

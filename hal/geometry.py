@@ -1,66 +1,86 @@
-"""Recognises a repeated call: tensors of the same shapes, strides, types, devices and alignment as before."""
+"""The keys of a request. Its geometry is all but its tensors' addresses and values, and its layer omits sizes too."""
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable
+from operator import itemgetter, sub
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
-from attn_hal.hal.request import MergeRequest, Request, table_extent
-
-Matcher = Callable[[Any], bool]
-# Kernels move these in 16-byte pieces where they can.
-ALIGNMENT_MATTERS = frozenset({"q", "k", "v", "qv", "out", "indices", "v_a", "v_b", "v_merged"})
+from attn_hal.hal.ops.declaration import Array, Check, Number, Operation, fields_of, has_memory, is_plain
+from attn_hal.hal.tensors import extent
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda fields: tuple(fields[position] for position in positions)
+class Geometry(NamedTuple):
+    layer: Hashable  # options, and each tensor's type, device and rank
+    sizes: tuple[int, ...]  # 0, and then every tensor's shape
+    rest: Hashable  # strides, alignment, and the options that change with the lengths
 
 
-def _same_metadata(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """torch's own guards compare this in C++ ten times faster, but are private, and decline a tensor given twice."""
-    try:
-        from torch._C._dynamo.guards import TensorGuards
-
-        sizes: Any = [list(tensor.shape) for tensor in tensors]
-        strides: Any = [list(tensor.stride()) for tensor in tensors]
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-        if guards.check(*tensors):
-            return guards.check
-    except (ImportError, TypeError):
-        pass
-
-    def describe(*values: Any) -> list[Any]:
-        return [(type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()) for t in values]
-
-    expected = describe(*tensors)
-    return lambda *values: describe(*values) == expected
+class _Positions(NamedTuple):
+    tensors: Callable[[Any], tuple[Any, ...]]
+    options: Callable[[Any], tuple[Any, ...]]
+    per_step: list[tuple[int, str, Number]]
+    opaque: list[int]
 
 
-def matcher(example: Request | MergeRequest, tensors: int) -> Matcher:
-    """A test of whether a request's first `tensors` fields are laid out as the example's. It keeps no tensor."""
-    given = [position for position in range(tensors) if example[position] is not None]
-    present, absent = _picker(given), _picker([position for position in range(tensors) if position not in given])
-    nothing, same = absent(example), _same_metadata(present(example))
-    fields: Any = example
-    starts = [(n, fields[n].data_ptr() & 15) for n in given if example._fields[n] in ALIGNMENT_MATTERS]
-    extent = _binding_extent(getattr(example, "page_table", None))
-
-    def matches(request: Any) -> bool:
-        if not (same(*present(request)) and absent(request) == nothing):
-            return False
-        for position, start in starts:
-            if request[position].data_ptr() & 15 != start:
-                return False
-        return extent is None or table_extent(request.page_table) == extent
-
-    return matches
+@functools.cache
+def _positions(operation: Operation) -> _Positions:
+    fields = [(position, name, field) for position, (name, field) in enumerate(fields_of(operation.request).items())]
+    tensors = [position for position, _, field in fields if isinstance(field, Array)]
+    per_step = [(position, name, each) for position, name, each in fields if isinstance(each, Number) and each.per_step]
+    opaque = [position for position, _, field in fields if field.schema is None]
+    options = sorted({*range(len(fields))} - {*tensors, *opaque, *(each[0] for each in per_step)})
+    return _Positions(itemgetter(*tensors), itemgetter(*options, options[0]), per_step, opaque)  # Two make a tuple.
 
 
-def _binding_extent(table: Tensor | None) -> int | None:
-    """The extent of a page table's storage, where that bounds how long its last row may be."""
-    if table is None or table.device.type == "cpu" or (table.shape[0] > 1 and table.stride(0) <= table.shape[1]):
-        return None
-    return table_extent(table)
+def geometry_of(check: Check) -> Geometry:
+    """As hal/fastpath/csrc/table.h. It may raise anything for a request that validation would turn away."""
+    request = check.request
+    positions, tracks_gradients = _positions(check.operation), torch.is_grad_enabled()
+    options = positions.options(request)
+    layer: list[Any] = [options, *map(type, options)]  # 1.0 equals 1, but is no int.
+    sizes: tuple[int, ...] = (0,)
+    rest: list[Any] = []
+    for tensor in positions.tensors(request):
+        if tensor is None:
+            layer.append(None)
+            continue
+        if not is_plain(type(tensor)) or tensor.is_neg() or (tracks_gradients and tensor.requires_grad):
+            raise TypeError("not a plain tensor")
+        if not has_memory(tensor):
+            raise ValueError("no memory")
+        shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
+        rank = len(strides)
+        layer += dtype, tensor.device, rank, not rank or strides[-1] == 1 or shape[-1] == 1
+        sizes += tuple(shape)
+        rest.append(strides)
+        if rank > 2:  # Kernels move these in 16-byte pieces where they can.
+            rest.append(tensor.data_ptr() % 16)
+        elif rank == 2 and dtype is torch.int32 and not tensor.is_cpu and (shape[0] <= 1 or strides[0] > shape[1]):
+            rest.append(extent(tensor))  # The end of a page table's storage bounds its last row.
+    for position, name, field in positions.per_step:
+        value = request[position]
+        layer.append(value is None)
+        if value is not None:
+            field.check(check, name, value)
+            rest.append(field.unread or value)
+    layer += [request[position] is None for position in positions.opaque]
+    return Geometry(tuple(layer), sizes, tuple(rest))
+
+
+def has_callbacks(check: Check) -> bool:
+    """Whether it holds something that no key tells apart, so that its kernel must not be remembered."""
+    return any([check.request[position] is not None for position in _positions(check.operation).opaque])
+
+
+def size_test(check: Check, example: tuple[int, ...]) -> Callable[[tuple[int, ...]], bool]:
+    """Whether other sizes keep to the shape rules that these have passed, with no axis empty.
+
+    Each size is tied to the first of its axis's name, or to the leading 0 if the layer fixes it.
+    """
+    axes = [str(axis).removesuffix(" + 1") for name in check.tensors for axis in check.shapes[name]]
+    ties = [axes.index(axis) + 1 if axis in check.operation.step_axes else 0 for axis in axes]
+    tied = itemgetter(0, *ties)
+    differences = [*map(sub, example, tied(example))]
+    return lambda sizes: [*map(sub, sizes, tied(sizes))] == differences and sizes.count(0) == 1

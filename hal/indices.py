@@ -10,8 +10,9 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from attn_hal.hal.request import SPARSE_OPS, Request, table_extent, table_row_capacity
-from attn_hal.hal.validate import MAX_LENGTH, public_name
+from attn_hal.hal.ops import OPERATIONS, SPARSE_OPS, Request
+from attn_hal.hal.ops.attention import MAX_LENGTH
+from attn_hal.hal.tensors import extent, table_row_capacity
 
 
 class Span(NamedTuple):
@@ -20,7 +21,7 @@ class Span(NamedTuple):
     batch: int
     q_start: int
     q_len: int
-    row: int  # of the page table or the dense cache; 0 for packed keys
+    row: int  # of the page table or the dense cache; 0 for varlen keys
     k_start: int  # where key 0 lies in that row
     k_len: int  # without left padding, with what is appended
     new_start: int
@@ -81,13 +82,17 @@ def first_visible(request: Request, span: Span) -> int:
 
 def table_entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`table[rows, columns]`, where columns may pass the end of a narrow view."""
-    extent = table_extent(table)
-    return table.as_strided((extent,), (1,))[(rows * table.stride(0) + columns).clamp_(max=extent - 1)]
+    entries = extent(table)
+    return table.as_strided((entries,), (1,))[(rows * table.stride(0) + columns).clamp_(max=entries - 1)]
+
+
+def _name(request: Request, field: str) -> str:
+    return OPERATIONS[request.op].name_of(field)
 
 
 def _fail(request: Request, field: str, index: object, value: int, expected: str) -> NoReturn:
     where = "" if getattr(request, field) is None else f"[{index}]"
-    raise ValueError(f"{public_name(request.op, field)}{where} is {value}, expected {expected}")
+    raise ValueError(f"{_name(request, field)}{where} is {value}, expected {expected}")
 
 
 def _bounded(request: Request, field: str, limits: Sequence[int], why: str) -> list[int]:
@@ -106,7 +111,7 @@ def _segments(request: Request, field: str, owner: str) -> tuple[Sequence[int], 
     if getattr(request, field) is None:
         return [index * shape[1] for index in range(batch)], [shape[1]] * batch
     paged = field == "cu_seqlens_k" and request.page_table is not None
-    limit, why = (2**31 - 1, "an offset") if paged else (shape[0], f"the tokens of {public_name(request.op, owner)}")
+    limit, why = (2**31 - 1, "an offset") if paged else (shape[0], f"the tokens of {_name(request, owner)}")
     offsets = _bounded(request, field, [limit] * (batch + 1), why)
     counts = [end - start for start, end in pairwise(offsets)]
     for index, count in enumerate(counts):
@@ -129,7 +134,7 @@ def _keys(request: Request, rows: Sequence[int], new_lens: list[int]) -> tuple[S
     owner = "k" if request.k is not None else "v"
     starts: Sequence[int] = [0] * batch
     lengths = rooms = [cache.shape[1]] * batch
-    holder, field = public_name(request.op, owner), "seqused_k"
+    holder, field = _name(request, owner), "seqused_k"
     if request.cu_seqlens_k is not None:
         offsets, lengths = _segments(request, "cu_seqlens_k", owner)
         if table is None:
@@ -137,9 +142,9 @@ def _keys(request: Request, rows: Sequence[int], new_lens: list[int]) -> tuple[S
     elif table is not None:
         lengths = [table.shape[1] * cache.shape[1]] * batch
     if table is not None:
-        capacity, extent, step = table_row_capacity(table), table_extent(table), table.stride(0)
-        rooms = [max(min(capacity, extent - row * step), 0) * cache.shape[1] for row in rows]
-        holder = public_name(request.op, "page_table")
+        capacity, entries, step = table_row_capacity(table), extent(table), table.stride(0)
+        rooms = [max(min(capacity, entries - row * step), 0) * cache.shape[1] for row in rows]
+        holder = _name(request, "page_table")
     if request.seqused_k is not None:
         lengths = request.seqused_k.tolist()
     elif request.uniform_seqlen_k is not None:
@@ -174,7 +179,7 @@ def _check_pages(request: Request, table: Tensor, spans: list[Span]) -> None:
     bad = ((pages < 0) | (pages >= pool)) & (columns >= firsts) & (columns < ends)
     if bad.any():
         index, column = bad.nonzero()[0].tolist()
-        expected = f"0 to {pool - 1} (the pages of {public_name(request.op, 'k' if request.k is not None else 'v')})"
+        expected = f"0 to {pool - 1} (the pages of {_name(request, 'k' if request.k is not None else 'v')})"
         _fail(request, "page_table", f"{spans[index].row}, {column}", int(pages[index, column]), expected)
 
 

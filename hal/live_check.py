@@ -15,9 +15,10 @@ from attn_hal.fallbacks.reference.merge import merge
 from attn_hal.fallbacks.reference.sparse import attend_sparse
 from attn_hal.hal.devices import is_capturing
 from attn_hal.hal.indices import Span, checked_spans
+from attn_hal.hal.ops import OPERATIONS, SPARSE_OPS, MergeRequest, Op, Request, Signature
+from attn_hal.hal.ops.attention import MAX_LENGTH
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import FP8_DTYPES, SPARSE_OPS, MergeRequest, Op, Request
-from attn_hal.hal.signature import Signature
+from attn_hal.hal.tensors import FP8_DTYPES, last_row_capacity
 
 _RANDOM_SAMPLES = 2
 _KEY_BLOCK = 4096
@@ -39,7 +40,11 @@ def checking(kernel: Kernel, provider: str, signature: Signature) -> Kernel:
     device, context = signature.device, f"{provider} serving {signature}"
 
     def checked(request: Request | MergeRequest) -> tuple[Any, ...]:
-        if device.type == "meta" or is_capturing(device):
+        if device.type == "meta":
+            return kernel(request)
+        if is_capturing(device):
+            if isinstance(request, Request):
+                _assert_table_holds_lengths(request)
             return kernel(request)
         try:
             spans = [] if isinstance(request, MergeRequest) or request.op in SPARSE_OPS else checked_spans(request)
@@ -57,15 +62,21 @@ def checking(kernel: Kernel, provider: str, signature: Signature) -> Kernel:
     return checked
 
 
+def _assert_table_holds_lengths(request: Request) -> None:
+    """On the device, so that each replay checks it. A compiler's copy of a narrow view ends with its last row."""
+    table, lengths = request.page_table, request.seqused_k
+    if table is not None and lengths is not None and table.numel() and last_row_capacity(table) == table.shape[1]:
+        names = map(OPERATIONS[request.op].name_of, ("seqused_k", "page_table"))
+        problem = "ATTN_HAL_CHECK: {} has outgrown the width of {}, which may be a copy of a narrow view".format(*names)
+        torch._assert_async((lengths <= min(table.shape[1] * request.cache.shape[1], MAX_LENGTH)).all(), problem)
+
+
 def _kept(request: Request | MergeRequest) -> Request | MergeRequest:
     """The request with copies of whatever its outputs may overwrite."""
     if isinstance(request, MergeRequest):
         copies: list[Any] = [tensor.clone() for tensor in request if isinstance(tensor, Tensor)]
         return MergeRequest._make([*copies, request.base2])
-    if request.out is None:
-        return request
-    q, qv = (None if tensor is None else tensor.clone() for tensor in (request.q, request.qv))
-    return request._replace(q=q, qv=qv, out=None)
+    return request._replace(out=None)
 
 
 def _samples(request: Request | MergeRequest, spans: list[Span], results: Sequence[Any]) -> Iterator[_Sample]:

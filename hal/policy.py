@@ -1,18 +1,28 @@
 """The overrides in force: who may be asked, and in what mode."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from attn_hal.hal import registry
 from attn_hal.hal.fastpath.table import FastPath
-from attn_hal.hal.provider import Kernel, Planner, Provider
-from attn_hal.hal.request import FLASH_MLA_OPS, Op
+from attn_hal.hal.ops import FLASH_MLA_OPS, Op, Signature
+from attn_hal.hal.provider import Kernel, Planner
 from attn_hal.hal.settings import require_known, settings, split_names
-from attn_hal.hal.signature import Signature
+
+Choice = tuple[str, Kernel | Planner]  # a provider's name, and what it has bound
+
+
+class Layer(NamedTuple):
+    """Requests that differ only in their lengths: one validation and one choice of provider hold for them all."""
+
+    takes: Callable[[tuple[int, ...]], bool]  # whether a geometry's sizes keep to its shape rules
+    layout: dict[str, Any]  # the members of its signature that change with sizes and strides
+    plan: Callable[[Any], Kernel]
 
 
 @dataclass(eq=False)
@@ -22,8 +32,9 @@ class Policy:
     names: tuple[str, ...] = ()
     batch_invariant_override: bool | None = None
     explaining: bool = False
-    choices: dict[Signature, tuple[Provider, Kernel | Planner]] = field(default_factory=dict)
-    kernels: dict[Hashable, tuple[tuple[Callable[[Any], bool], Kernel], ...]] = field(default_factory=dict)
+    declines: bool = False  # Another package stands by, so `torch` is no answer on an accelerator.
+    choices: dict[Signature, Choice] = field(default_factory=dict)
+    layers: OrderedDict[Hashable, tuple[Layer, ...]] = field(default_factory=OrderedDict)
     fastpath: FastPath = field(default_factory=FastPath)
 
     @property

@@ -1,17 +1,21 @@
 """What a source of kernels must offer to be chosen."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
 
-from attn_hal.hal.request import Op
-from attn_hal.hal.signature import Feature, Signature
+from attn_hal.hal.ops import Feature, Op, Signature
 
 # Takes a Request and returns (out, lse); lse may be None unless `request.return_lse`. Sparse prefill returns
 # (out, max_logits, lse). A merge takes a MergeRequest and returns (v_merged, s_merged).
 Kernel = Callable[[Any], tuple[Any, ...]]
+
+
+def unsupported(features: Iterable[Feature]) -> list[str]:
+    """The refusals of a kernel that does not list these."""
+    return sorted(f"does not support {feature.value}" for feature in features)
 
 
 class Planner(ABC):

@@ -7,10 +7,9 @@ import operator
 import warnings
 
 from attn_hal.adapters import packages
+from attn_hal.hal.ops import Feature, Op
 from attn_hal.hal.provider import Provider
-from attn_hal.hal.request import Op
 from attn_hal.hal.settings import require_known, settings, split_names
-from attn_hal.hal.signature import Feature
 
 ENTRY_POINT_GROUP = "attn_hal.providers"
 # In the default order.
@@ -46,6 +45,10 @@ def _plug_ins() -> dict[str, importlib.metadata.EntryPoint]:
 def names() -> tuple[str, ...]:
     """Every provider's name. Imports none of them."""
     return *_BUILT_IN, *_plug_ins()
+
+
+def is_plug_in(name: str) -> bool:
+    return name not in _BUILT_IN
 
 
 @functools.cache

@@ -1,20 +1,17 @@
 """Chooses the first provider with nothing against a signature."""
 
-import inspect
-import itertools
 import logging
-import traceback
-import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from attn_hal.hal import registry
-from attn_hal.hal.errors import UnsupportedError, format_refusals
-from attn_hal.hal.policy import Policy
-from attn_hal.hal.provider import Kernel, Planner, Provider
+from attn_hal.hal.errors import UnsupportedError, format_refusals, warn_caller
+from attn_hal.hal.ops import Signature
+from attn_hal.hal.policy import Choice, Policy
+from attn_hal.hal.provider import Kernel, Planner, Provider, unsupported
 from attn_hal.hal.settings import device_info, settings
-from attn_hal.hal.signature import Signature
 
 DISABLED = "disabled by ATTN_HAL_DISABLE"
 _logger = logging.getLogger("attn_hal")
@@ -49,7 +46,8 @@ def obstacle_of(name: str, device: torch.device, named: bool = True) -> str | No
     if isinstance(provider, str):
         return provider
     try:
-        return (None if named else provider.only_when_named(device)) or provider.unavailable(device)
+        obstacle = (None if named else provider.only_when_named(device)) or provider.unavailable(device)
+        return str(obstacle) if obstacle else None
     except (Exception, SystemExit) as error:
         return _failure(error)
 
@@ -67,39 +65,68 @@ def refusals_of(name: str, signature: Signature, named: bool = True) -> list[str
         return [f"has no {signature.op.value}"]
     if obstacle := obstacle_of(name, signature.device, named):
         return [obstacle]
-    undeclared = sorted(f"does not support {feature.value}" for feature in signature.features - provider.features)
+    undeclared = unsupported(signature.features - provider.features)
     try:
-        return undeclared + list(provider.refusals(signature))
+        given: Any = provider.refusals(signature)
+        return undeclared + [str(reason) for reason in ([given] if given and isinstance(given, str) else given)]
     except (Exception, SystemExit) as error:
         return [_failure(error)]
 
 
-def resolve(signature: Signature, policy: Policy) -> Explanation:
+def _bind(name: str, signature: Signature) -> Kernel | Planner:
+    provider = registry.load(name)
+    assert isinstance(provider, Provider)
+    bound = provider.bind(signature)
+    if not callable(bound) and not isinstance(bound, Planner):
+        raise TypeError(f"bind returned {bound!r}, expected a kernel or a Planner")
+    return bound
+
+
+def _search(signature: Signature, policy: Policy) -> tuple[Explanation, Kernel | Planner | None]:
+    """A plug-in is bound here, so that one whose `bind` fails is passed over."""
     named = policy.named(signature.op)
     refusals: dict[str, list[str]] = {}
     for name in named or registry.default_order():
-        disabled = name in policy.disabled
-        reasons = [DISABLED] if disabled else refusals_of(name, signature, bool(named))
+        reasons = [DISABLED] if name in policy.disabled else refusals_of(name, signature, bool(named))
         if not reasons:
-            return Explanation(signature, name, refusals)
+            try:
+                bound = _bind(name, signature) if registry.is_plug_in(name) else None
+                return Explanation(signature, name, refusals), bound
+            except (Exception, SystemExit) as error:
+                reasons = [_failure(error)]
         refusals[name] = reasons
-    return Explanation(signature, None, refusals)
+    return Explanation(signature, None, refusals), None
 
 
-def choose(signature: Signature, policy: Policy) -> tuple[Provider, Kernel | Planner]:
+def resolve(signature: Signature, policy: Policy) -> Explanation:
+    return _search(signature, policy)[0]
+
+
+def choose(signature: Signature, policy: Policy) -> Choice:
     """The provider for a signature and its bound kernel, remembered under the policy."""
     if signature not in policy.choices:
-        explanation = resolve(signature, policy)
-        if explanation.provider is None:
-            raise UnsupportedError(f"No provider can serve {signature}:", explanation.refusals)
-        provider = registry.load(explanation.provider)
-        assert isinstance(provider, Provider)
-        if settings().log:
-            _log(explanation)
-        if explanation.provider == "torch":
-            _warn_of_slow_path(explanation)
-        policy.choices[signature] = provider, provider.bind(signature)
+        policy.choices[signature] = _choose(signature, policy)
     return policy.choices[signature]
+
+
+def _choose(signature: Signature, policy: Policy) -> Choice:
+    explanation, bound = _search(signature, policy)
+    name, refusals, problem = explanation.provider, explanation.refusals, f"No provider can serve {signature}:"
+    slow = name == "torch" and device_info(signature.device).kind not in ("cpu", "amx", "meta")
+    if policy.declines and (name is None or slow):
+        problem = f"Only plain torch can serve {signature}:" if slow else problem
+
+        def decline(request: Any) -> tuple[Any, ...]:
+            raise UnsupportedError(problem, refusals)
+
+        return "torch", decline  # It is remembered as any kernel is, so declining again is cheap.
+    if name is None:
+        raise UnsupportedError(problem, refusals)
+    if settings().log:
+        _log(explanation)
+    if slow:
+        _warn_of_slow_path(explanation)
+    return name, _bind(name, signature) if bound is None else bound
 
 
 def _log(explanation: Explanation) -> None:
@@ -113,7 +140,7 @@ def _warn_of_slow_path(explanation: Explanation) -> None:
     """Once for each accelerator, and not for a user who put `torch` first."""
     device = explanation.signature.device
     kind = device_info(device).kind
-    if kind in ("cpu", "amx", "meta") or not explanation.refusals or device in _warned_devices:
+    if not explanation.refusals or device in _warned_devices:
         return
     _warned_devices.add(device)
     advice = (
@@ -121,10 +148,7 @@ def _warn_of_slow_path(explanation: Explanation) -> None:
         if kind in _FASTER
         else f"Only a plug-in can do better on {kind}."
     )
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    ours = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("attn_hal."), frames)
-    warnings.warn(
+    warn_caller(
         f"attn_hal fell back to plain torch, which is slow and can't be captured in a graph: {explanation}\n"
-        f"{advice} `attn-hal doctor` shows each provider's state.",
-        stacklevel=len(list(ours)) + 1,
+        f"{advice} `attn-hal doctor` shows each provider's state."
     )

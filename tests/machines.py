@@ -46,7 +46,7 @@ def forget():
     for cache in (*caches, registry.load, registry.default_order, registry._plug_ins):
         cache.cache_clear()
     default = policy.current.get()
-    for remembered in (default.choices, default.kernels, default.fastpath, resolver._warned_devices):
+    for remembered in (default.choices, default.layers, default.fastpath, resolver._warned_devices):
         remembered.clear()
 
 

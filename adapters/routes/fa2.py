@@ -13,15 +13,14 @@ from attn_hal.adapters.functions import entry_point
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
-    mixed_packing_refusals,
-    packed_keys,
+    half_varlen_refusals,
     score_options,
     split_hint,
+    varlen_keys,
 )
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.ops import Feature, Request, Signature
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import Request
-from attn_hal.hal.signature import Feature, Signature
 
 NVIDIA_FAMILIES = ("sm80", "sm90", "sm100", "sm110", "sm120")
 _PAGE_STEPS = {"cuda": 256, "rocm": 128}
@@ -55,10 +54,10 @@ class Fa2(FlashAttention):
     def __init__(self, device: DeviceInfo) -> None:
         super().__init__(device)
         self._entry_points = functools.cache(self._entry_point)
-        self._entry_points(packed=True)
+        self._entry_points(varlen=True)
 
-    def _entry_point(self, packed: bool) -> Any:
-        if packed:
+    def _entry_point(self, varlen: bool) -> Any:
+        if varlen:
             keywords = "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "return_attn_probs"
             return entry_point(self.module, "flash_attn_varlen_func", "q", *keywords, *_SHARED)
         keywords = (
@@ -73,13 +72,13 @@ class Fa2(FlashAttention):
         return entry_point(self.module, "flash_attn_with_kvcache", "q", *keywords, *_SHARED)
 
     def kernel_refusals(self, signature: Signature) -> Iterator[str]:
-        self._entry_points(packed=packed_keys(signature))
+        self._entry_points(varlen=varlen_keys(signature))
         yield from fa2_refusals(signature)
-        yield from mixed_packing_refusals(signature)
+        yield from half_varlen_refusals(signature)
         kind, page_size = self.device.kind, signature.page_size
         if kind != "cuda" and Feature.SOFTCAP in signature.features:
             yield f"ignores softcap on {kind}"
-        if Feature.PACKED_Q in signature.features and not packed_keys(signature):
+        if Feature.VARLEN_Q in signature.features and not varlen_keys(signature):
             yield "takes no cu_seqlens_q with a cache"
         if page_size is not None and kind == "dcu" and page_size != _DCU_PAGE:
             yield f"page size {page_size} is not {_DCU_PAGE}"
@@ -87,7 +86,7 @@ class Fa2(FlashAttention):
             yield f"page size {page_size} is not a multiple of {_PAGE_STEPS[kind]}"
 
     def attention(self, request: Request) -> Kernel:
-        launch = self._packed(request) if operands.has_packed_keys(request) else self._cached(request)
+        launch = self._varlen_kernel(request) if operands.has_varlen_keys(request) else self._cached(request)
         wants_lse = operands.needs_lse(request)
 
         def attend(each: Request) -> tuple[Tensor, Tensor | None]:
@@ -96,9 +95,9 @@ class Fa2(FlashAttention):
 
         return attend
 
-    def _packed(self, request: Request) -> Kernel:
+    def _varlen_kernel(self, request: Request) -> Kernel:
         varlen = functools.partial(
-            self._entry_points(packed=True), max_seqlen_q=unfolded_longest_query(request),
+            self._entry_points(varlen=True), max_seqlen_q=unfolded_longest_query(request),
             max_seqlen_k=request.cache.shape[0], return_attn_probs=True, **score_options(request),
         )  # fmt: skip
         return lambda each: varlen(
@@ -110,7 +109,7 @@ class Fa2(FlashAttention):
         table, lengths = operands.whole_rows(request), operands.key_lengths(request)
         paged = request.page_table is not None
         with_kvcache = functools.partial(
-            self._entry_points(packed=False), num_splits=split_hint(request), return_softmax_lse=True,
+            self._entry_points(varlen=False), num_splits=split_hint(request), return_softmax_lse=True,
             **score_options(request),
         )  # fmt: skip
         return lambda each: with_kvcache(

@@ -14,15 +14,14 @@ from attn_hal.adapters.operands import Getter
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
-    mixed_packing_refusals,
-    packed_keys,
+    half_varlen_refusals,
     score_options,
     split_hint,
+    varlen_keys,
 )
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.ops import Feature, Request, Signature
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import Request
-from attn_hal.hal.signature import Feature, Signature
 
 _DESCALE_FEATURES = frozenset({Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE})
 FA3_FEATURES = COMMON_FEATURES | _DESCALE_FEATURES | {Feature.BATCH_IDX, Feature.QV, Feature.FP8_Q, Feature.FP8_KV}
@@ -92,17 +91,17 @@ class Fa3(FlashAttention):
 
     def kernel_refusals(self, signature: Signature) -> Iterator[str]:
         yield from fa3_refusals(signature, self.device)
-        yield from mixed_packing_refusals(signature)
-        wants_lse = packed_keys(signature) and signature.features & {Feature.LSE, Feature.SINKS}
+        yield from half_varlen_refusals(signature)
+        wants_lse = varlen_keys(signature) and signature.features & {Feature.LSE, Feature.SINKS}
         if wants_lse and self.varlen_lse_keyword not in parameters(self._varlen):
             yield "this release returns no LSE from flash_attn_varlen_func"
 
     def attention(self, request: Request) -> Kernel:
         options = score_options(request) | {"num_splits": split_hint(request)}
         options["max_seqlen_q"] = operands.longest_query(request)
-        return (self._packed if operands.has_packed_keys(request) else self._cached)(request, options)
+        return (self._varlen_kernel if operands.has_varlen_keys(request) else self._cached)(request, options)
 
-    def _packed(self, request: Request, options: dict[str, Any]) -> Kernel:
+    def _varlen_kernel(self, request: Request, options: dict[str, Any]) -> Kernel:
         scales, lse_option = descales(request), {self.varlen_lse_keyword: True} if operands.needs_lse(request) else {}
         tensors = ("q", "k", "v", "qv", "cu_seqlens_q", "cu_seqlens_k")
         varlen = taking(self._varlen, tensors + DESCALES, max_seqlen_k=request.cache.shape[0], **options, **lse_option)

@@ -12,22 +12,22 @@ from attn_hal.adapters.functions import entry_point, parameters
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
-    mixed_packing_refusals,
-    packed_keys,
+    half_varlen_refusals,
     score_options,
+    varlen_keys,
 )
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.ops import Feature, Request, Signature
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import Request
-from attn_hal.hal.signature import FA4_FEATURES, Feature, Signature
 
+_CALLBACKS = frozenset({Feature.SCORE_MOD, Feature.MASK_MOD, Feature.AUX_TENSORS})
 # Larger pages may hold a whole tile of keys, which is then loaded past the length.
 _LARGEST_PAGE = {"sm90": 32, "sm100": 64}
 
 
 class Fa4(FlashAttention):
     label = "FA4"
-    features = COMMON_FEATURES | FA4_FEATURES
+    features = COMMON_FEATURES | _CALLBACKS
     takes_num_splits = True
     lse_keyword: ClassVar[str]
     fixed_options: ClassVar[dict[str, Any]] = {}
@@ -41,16 +41,16 @@ class Fa4(FlashAttention):
 
     def kernel_refusals(self, signature: Signature) -> Iterator[str]:
         yield from dtype_refusals(signature)
-        yield from mixed_packing_refusals(signature)
+        yield from half_varlen_refusals(signature)
         features, dim, family = signature.features, signature.dim, self.device.family
         largest = 256 if family == "sm90" else 128
         if (dim, signature.dim_v) != (192, 128) and (dim != signature.dim_v or dim > largest or dim % 16):
             yield f"head sizes {dim}/{signature.dim_v} are neither 192/128 nor one multiple of 16 up to {largest}"
         if (signature.page_size or 0) > _LARGEST_PAGE[family]:
             yield f"would read past a length in pages of more than {_LARGEST_PAGE[family]}"
-        if signature.page_size is None and not packed_keys(signature) and Feature.SEQUSED_K in features:
+        if signature.page_size is None and not varlen_keys(signature) and Feature.SEQUSED_K in features:
             yield "would read past a length in a dense cache"
-        for feature in sorted(features & FA4_FEATURES):
+        for feature in sorted(features & _CALLBACKS):
             if feature.value not in parameters(self._varlen):
                 yield f"this release takes no {feature.value}"
         if {Feature.SCORE_MOD, Feature.SOFTCAP} <= features:

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from attn_hal.adapters.base import Route
+from attn_hal.hal.ops import FLASH_ATTN_OPS, Feature, Request, Signature
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import FLASH_ATTN_OPS, Request
-from attn_hal.hal.signature import Feature, Signature
 
 COMMON_FEATURES = frozenset({
-    Feature.PACKED_Q, Feature.PACKED_KV, Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL, Feature.SOFTCAP,
+    Feature.VARLEN_Q, Feature.VARLEN_KV, Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL, Feature.SOFTCAP,
     Feature.SINKS, Feature.LSE,
 })  # fmt: skip
 _MAX_SPLITS = 128
@@ -43,8 +42,8 @@ class FlashAttention(Route):
             yield "takes at most 65,535 sequences"
         if signature.wide_offsets and not self.wide_offsets:
             yield "is not known to be right on offsets past 2**31"
-        if packed_keys(signature) and Feature.SEQUSED_K in features:
-            yield "would read the packed keys that seqused_k leaves out"
+        if varlen_keys(signature) and Feature.SEQUSED_K in features:
+            yield "would read the varlen keys that seqused_k leaves out"
         if {Feature.PAGED, Feature.BATCH_IDX} <= features:
             yield "takes cache_batch_idx only without a page_table"
         if Feature.SINKS in features and signature.single_query:
@@ -56,12 +55,12 @@ class FlashAttention(Route):
         return attend if request.sinks is None else lambda each: _join_sinks(each, *attend(each))
 
 
-def packed_keys(signature: Signature) -> bool:
-    return Feature.PACKED_KV in signature.features and signature.page_size is None
+def varlen_keys(signature: Signature) -> bool:
+    return Feature.VARLEN_KV in signature.features and signature.page_size is None
 
 
-def mixed_packing_refusals(signature: Signature) -> Iterator[str]:
-    if packed_keys(signature) and Feature.PACKED_Q not in signature.features:
+def half_varlen_refusals(signature: Signature) -> Iterator[str]:
+    if varlen_keys(signature) and Feature.VARLEN_Q not in signature.features:
         yield "takes cu_seqlens_k only with cu_seqlens_q"
 
 

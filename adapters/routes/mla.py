@@ -13,9 +13,8 @@ from attn_hal.adapters.base import HALF_DTYPES, Route, dtype_refusals
 from attn_hal.adapters.functions import entry_point, parameters, taking
 from attn_hal.adapters.packages import Unusable
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.ops import FLASH_MLA_OPS, Feature, Op, Request, Signature
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import FLASH_MLA_OPS, Op, Request
-from attn_hal.hal.signature import Feature, Signature
 
 _PAGE_SIZE = 64
 _DECODE = ("q", "k_cache", "block_table", "cache_seqlens", "head_dim_v", "tile_scheduler_metadata", "num_splits")

@@ -10,12 +10,11 @@ from torch import Tensor
 from attn_hal.adapters import operands
 from attn_hal.adapters.base import Route, dtype_refusals
 from attn_hal.adapters.packages import Unusable
-from attn_hal.adapters.routes.flash_attention import packed_keys
+from attn_hal.adapters.routes.flash_attention import varlen_keys
 from attn_hal.adapters.rows import Sequences, without_empty_rows
 from attn_hal.detect import DeviceInfo
+from attn_hal.hal.ops import FLASH_ATTN_OPS, Feature, Op, Request, Signature
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import FLASH_ATTN_OPS, Op, Request
-from attn_hal.hal.signature import Feature, Signature
 
 _SPLITS = 8
 # Above this it picks tiles whose causal mask lets later keys through in some releases.
@@ -25,7 +24,7 @@ _LONGEST_EXTEND = 4096
 class _AmxOp(Route):
     families = ("amx",)
     # No softcap, which extend ignores.
-    features = frozenset({Feature.PACKED_Q, Feature.PACKED_KV, Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL})
+    features = frozenset({Feature.VARLEN_Q, Feature.VARLEN_KV, Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL})
     modules = ("sgl_kernel",)
     distributions = ("sglang-kernel-cpu", "sgl-kernel-cpu", "sglang-kernel", "sgl-kernel")
     op_name: ClassVar[str]
@@ -50,7 +49,7 @@ class _AmxOp(Route):
         yield from dtype_refusals(signature)
         if signature.dim % 32 or signature.dim_v % 32:
             yield f"head sizes {signature.dim}/{signature.dim_v} are not multiples of 32"
-        if not signature.contiguous_kv and not packed_keys(signature):
+        if not signature.contiguous_kv and not varlen_keys(signature):
             yield "needs contiguous caches"
         if signature.wide_offsets:
             yield "has 32-bit offsets"
@@ -66,14 +65,14 @@ class AmxDecode(_AmxOp):
         yield from super().refusals(signature)
         if not signature.single_query:
             yield "takes one query token for each sequence"
-        if packed_keys(signature):
+        if varlen_keys(signature):
             yield "writes to its keys, and so takes them only in a cache"
         if signature.op is Op.MLA and (signature.kv_heads, signature.dim - signature.dim_v) != (1, 64):
             yield "takes a latent cache only with one KV head and 64 rotary columns"
 
     def launcher(self, request: Request) -> Kernel:
         sequences, slots_of = Sequences(request), _slots(request)
-        heads, dim_v, empty_lse = request.query.shape[-2], request.dim_v, math.inf * (1 if request.op is Op.MLA else -1)
+        heads, dim_v, empty_lse = request.query.shape[-2], request.dim_v, request.empty_lse
 
         def launch(each: Any) -> tuple[Tensor, Tensor | None]:
             rows, q, k = sequences.rows(each), each.q.flatten(0, -3), each.k.flatten(0, 1)
@@ -94,7 +93,7 @@ class AmxDecode(_AmxOp):
                 out[live], lse[:, live] = result, partial[..., -1].logsumexp(-1).T
             return out, lse
 
-        return operands.with_packed_queries(launch, request)
+        return operands.with_varlen_queries(launch, request)
 
 
 class AmxExtend(_AmxOp):
@@ -125,7 +124,7 @@ class AmxExtend(_AmxOp):
                 )  # fmt: skip
             return without_empty_rows(out, rows), None
 
-        return operands.with_packed_queries(launch, request)
+        return operands.with_varlen_queries(launch, request)
 
 
 def _runs(offsets: list[int], lengths: list[int]) -> Iterator[tuple[int, int, int, int]]:
@@ -138,7 +137,7 @@ def _runs(offsets: list[int], lengths: list[int]) -> Iterator[tuple[int, int, in
 
 def _slots(request: Request) -> Any:
     """A function that gives the slots of each sequence's first keys, as an int64 table."""
-    table_of = None if operands.has_packed_keys(request) else operands.pages(request)
+    table_of = None if operands.has_varlen_keys(request) else operands.pages(request)
 
     def slots(each: Any, count: int) -> Tensor:
         steps = torch.arange(count, device="cpu")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.bench.workload import DTYPES, LATENT_CALLS, SPARSE_CALLS, Workload
-from attn_hal.hal.packed_tokens import pack_fp8_cache
+from attn_hal.flash_mla import pack_fp8_cache
 
 FP8 = torch.float8_e4m3fn
 _MAX_COPIES = 128

@@ -5,10 +5,9 @@ import torch
 from attn_hal.fallbacks.native import library
 from attn_hal.fallbacks.native.attention import AttentionPlanner
 from attn_hal.fallbacks.native.merge import MergePlanner
+from attn_hal.hal.ops import Feature, Op, Signature
 from attn_hal.hal.provider import Planner, Provider
-from attn_hal.hal.request import Op
 from attn_hal.hal.settings import settings
-from attn_hal.hal.signature import FA4_FEATURES, Feature, Signature
 
 
 def _load() -> library.Library | str:
@@ -17,8 +16,14 @@ def _load() -> library.Library | str:
 
 class NativeProvider(Provider):
     name = "native"
-    ops = frozenset(Op)
-    features = frozenset(Feature) - FA4_FEATURES
+    ops = frozenset({Op.KVCACHE, Op.VARLEN, Op.MLA, Op.SPARSE_DECODE, Op.SPARSE_PREFILL, Op.MERGE})
+    features = frozenset({
+        Feature.VARLEN_Q, Feature.VARLEN_KV, Feature.PAGED, Feature.SEQUSED_Q, Feature.SEQUSED_K, Feature.BATCH_IDX,
+        Feature.LEFTPAD, Feature.CAUSAL, Feature.WINDOW, Feature.CHUNK, Feature.SOFTCAP, Feature.SINKS, Feature.QV,
+        Feature.ONLY_QV, Feature.APPEND, Feature.VARLEN_APPEND, Feature.ROTARY, Feature.ROTARY_SEQLENS, Feature.FP8_Q,
+        Feature.FP8_KV, Feature.PACKED_FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE,
+        Feature.TOPK_LENGTH, Feature.LSE, Feature.LOG2, Feature.BATCH_INVARIANT,
+    })  # fmt: skip
     checks_indices = True
 
     def version(self) -> str | None:

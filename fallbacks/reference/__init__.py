@@ -5,29 +5,26 @@ from typing import Any
 
 import torch
 
-from attn_hal.fallbacks.reference.append import apply_append
-from attn_hal.fallbacks.reference.dense import attend_dense
+from attn_hal.fallbacks.reference import append, dense, sparse
 from attn_hal.fallbacks.reference.merge import merge
-from attn_hal.fallbacks.reference.sparse import attend_sparse
 from attn_hal.hal.devices import is_capturing
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.hal.provider import Kernel, Provider
-from attn_hal.hal.request import SPARSE_OPS, Op, Request
-from attn_hal.hal.signature import FA4_FEATURES, Feature, Signature
+from attn_hal.hal.ops import SPARSE_OPS, Op, Request, Signature
+from attn_hal.hal.provider import Kernel, Provider, unsupported
 
 
 class TorchProvider(Provider):
     name = "torch"
-    ops = frozenset(Op)
-    # A BLAS orders its sums by shape and thread count, so the bits do depend on the batch.
-    features = frozenset(Feature) - FA4_FEATURES - {Feature.BATCH_INVARIANT}
+    ops = frozenset({Op.KVCACHE, Op.VARLEN, Op.MLA, Op.SPARSE_DECODE, Op.SPARSE_PREFILL, Op.MERGE})
+    features = dense.FEATURES | append.FEATURES | sparse.FEATURES
     checks_indices = True
 
     def version(self) -> str:
         return str(torch.__version__)
 
     def refusals(self, signature: Signature) -> list[str]:
-        return []
+        listed = sparse.FEATURES if signature.op in SPARSE_OPS else dense.FEATURES | append.FEATURES
+        return unsupported((signature.features & self.features) - listed)
 
     def bind(self, signature: Signature) -> Kernel:
         return merge if signature.op is Op.MERGE else attend
@@ -46,7 +43,9 @@ def attend(request: Request) -> tuple[Any, ...]:
             "flash-attn or sgl-kernel, and use bf16 or fp16. `attn-hal doctor` says what is missing."
         )
     with full_precision(device):
-        return attend_sparse(request) if request.op in SPARSE_OPS else attend_dense(apply_append(request))
+        if request.op in SPARSE_OPS:
+            return sparse.attend_sparse(request)
+        return dense.attend_dense(append.apply_append(request))
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:

@@ -7,7 +7,10 @@ from torch import Tensor
 
 from attn_hal.fallbacks.reference.cache import Slots, gather_numbered, locate, per_sequence, scatter
 from attn_hal.hal.indices import Span, checked_spans, queries_turn_apart
-from attn_hal.hal.request import FP8_DTYPES, Request
+from attn_hal.hal.ops import Feature, Request
+from attn_hal.hal.tensors import FP8_DTYPES
+
+FEATURES = frozenset({Feature.APPEND, Feature.VARLEN_APPEND, Feature.ROTARY, Feature.ROTARY_SEQLENS})
 
 
 def apply_append(request: Request) -> Request:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.hal.indices import table_entries
-from attn_hal.hal.request import Request
+from attn_hal.hal.ops import Request
 
 # Indices into a cache's first two dimensions, of one shape.
 Slots = tuple[Tensor, Tensor]

@@ -1,4 +1,4 @@
-"""Attention over runs of keys, packed, dense or paged: all but the sparse calls."""
+"""Attention over runs of keys, varlen, dense or paged: all but the sparse calls."""
 
 import math
 from collections import defaultdict
@@ -10,8 +10,15 @@ from torch import Tensor
 from attn_hal.fallbacks.reference.cache import Slots, gather, gather_numbered, locate, per_sequence
 from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements, working_dtype
 from attn_hal.hal.indices import Span, checked_spans, first_visible
-from attn_hal.hal.request import Op, Request
+from attn_hal.hal.ops import Feature, Request
 
+# Not batch invariance: a BLAS orders its sums by shape and thread count.
+FEATURES = frozenset({
+    Feature.VARLEN_Q, Feature.VARLEN_KV, Feature.PAGED, Feature.SEQUSED_Q, Feature.SEQUSED_K, Feature.BATCH_IDX,
+    Feature.LEFTPAD, Feature.CAUSAL, Feature.WINDOW, Feature.CHUNK, Feature.SOFTCAP, Feature.SINKS, Feature.QV,
+    Feature.ONLY_QV, Feature.FP8_Q, Feature.FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE,
+    Feature.LSE, Feature.LOG2, Feature.CONVENTIONS,
+})  # fmt: skip
 _MIN_KEY_BLOCK, _LONE_KEY_BLOCK = 256, 2048
 
 
@@ -20,7 +27,7 @@ def attend_dense(request: Request) -> tuple[Tensor, Tensor]:
     spans, query = checked_spans(request), request.query
     # Not the caller's `out`, which may be q itself. Rows of no sequence keep these values.
     out = torch.zeros(request.out_shape, dtype=request.out_dtype, device=query.device)
-    lse = torch.full(query.shape[:-1], -math.inf, dtype=torch.float32, device=query.device)
+    lse = torch.full(query.shape[:-1], request.empty_lse, dtype=torch.float32, device=query.device)
     for group, steps, key_block in _tiles(request, spans):
         tokens, tile_out, tile_lse = attend_tile(request, group, steps, key_block)
         out.flatten(0, -3)[tokens] = tile_out.to(out.dtype)
@@ -100,7 +107,7 @@ def attend_tile(request: Request, group: list[Span], steps: range, key_block: in
     sinks = request.sinks
     if sinks is not None:
         sinks = sinks.float().repeat_interleave(len(steps)).view(kv_heads, -1, 1)
-    out, lse = softmax.result(sinks, flash_mla=request.op is Op.MLA)
+    out, lse = softmax.result(request, sinks)
     if v_descale is not None:
         out *= v_descale
     by_head = (len(group), -1, len(steps))
@@ -127,7 +134,7 @@ def _keys_and_values(request: Request, slots: Slots) -> tuple[Tensor, Tensor]:
 
 def _factors(request: Request, sequences: Tensor) -> tuple[Tensor | float, Tensor | float, Tensor | None]:
     """What multiplies q·k, qv·v and the output."""
-    given = request.q_descale, request.k_descale, request.k_descale if request.op is Op.MLA else request.v_descale
+    given = request.q_descale, request.k_descale, request.k_descale if request.v is None else request.v_descale
     chosen, dtype = (per_sequence(descale, request, sequences) for descale in given), working_dtype(request.query)
     q, k, v = (None if descale is None else descale[..., None].to(dtype) for descale in chosen)
     scale = request.scale if q is None else request.scale * q

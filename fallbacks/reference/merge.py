@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from attn_hal.hal.request import MergeRequest
+from attn_hal.hal.ops import MergeRequest
 
 
 def merge(request: MergeRequest) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from attn_hal.hal.ops import Request
+
 
 def block_elements(device: torch.device) -> int:
     """How large one temporary may be: near the caches' size on a CPU, enough to hide launches on an accelerator."""
@@ -21,31 +23,34 @@ class OnlineSoftmax:
     """The running result for a batch of query rows."""
 
     def __init__(self, rows: tuple[int, ...], dim_v: int, query: Tensor) -> None:
-        self.peak = query.new_full((*rows, 1), -math.inf, dtype=working_dtype(query))
-        self.total = torch.zeros_like(self.peak)
-        self.weighted = self.peak.new_zeros((*rows, dim_v))
+        self.row_max = query.new_full((*rows, 1), -math.inf, dtype=working_dtype(query))
+        self.row_sum = torch.zeros_like(self.row_max)
+        self.acc = self.row_max.new_zeros((*rows, dim_v))
 
     def add(self, scores: Tensor, values: Tensor) -> None:
         """Take in (..., rows, keys) scores, which it overwrites, and (..., keys, dim_v) values."""
-        peak = torch.maximum(self.peak, scores.amax(-1, keepdim=True))
-        shift = _zero_where_empty(peak)
-        weights, decay = scores.sub_(shift).exp_(), (self.peak - shift).exp_()
-        self.total.mul_(decay).add_(weights.sum(-1, keepdim=True))
-        self.weighted.mul_(decay).add_(weights @ values)
-        self.peak = peak
+        row_max = torch.maximum(self.row_max, scores.amax(-1, keepdim=True))
+        shift = _zero_where_empty(row_max)
+        p, alpha = scores.sub_(shift).exp_(), (self.row_max - shift).exp_()
+        self.row_sum.mul_(alpha).add_(p.sum(-1, keepdim=True))
+        self.acc.mul_(alpha).add_(p @ values)
+        self.row_max = row_max
 
-    def result(self, sinks: Tensor | None, flash_mla: bool) -> tuple[Tensor, Tensor]:
-        """(out, lse) under FlashMLA's conventions or FlashAttention's. `sinks` broadcast against (..., rows, 1)."""
-        shift, empty = _zero_where_empty(self.peak), self.total == 0
-        lse = shift + self.total.log()
-        denominator = self.total if sinks is None else self.total + (sinks - shift).exp()
-        out = self.weighted / denominator.masked_fill(empty, 1)
-        if flash_mla:
-            lse.masked_fill_(empty, math.inf)
-        elif sinks is not None:
+    def result(self, request: Request, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """(out, lse) in the request's conventions. `sinks` broadcast against (..., rows, 1)."""
+        shift, empty = _zero_where_empty(self.row_max), self.row_sum == 0
+        lse = shift + self.row_sum.log()
+        denominator = self.row_sum if sinks is None else self.row_sum + (sinks - shift).exp()
+        out = self.acc / denominator.masked_fill(empty, 1)
+        if sinks is not None and request.sinks_in_lse:
             lse = torch.logaddexp(lse, sinks)
-        return out, lse[..., 0].float()
+        lse.masked_fill_(lse == -math.inf, request.empty_lse)
+        return out, (lse[..., 0] * lse_unit(request)).float()
 
 
-def _zero_where_empty(peak: Tensor) -> Tensor:
-    return peak.masked_fill(peak == -math.inf, 0)
+def lse_unit(request: Request) -> float:
+    return math.log2(math.e) if request.log2_lse else 1
+
+
+def _zero_where_empty(row_max: Tensor) -> Tensor:
+    return row_max.masked_fill(row_max == -math.inf, 0)

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from attn_hal.fallbacks.reference.cache import gather_numbered
-from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements, working_dtype
-from attn_hal.hal.packed_tokens import unpack_fp8_cache
-from attn_hal.hal.request import Op, Request
+from attn_hal.fallbacks.reference.softmax import OnlineSoftmax, block_elements, lse_unit, working_dtype
+from attn_hal.hal.ops import Feature, Op, Request
 
+FEATURES = frozenset({
+    Feature.TOPK_LENGTH, Feature.SINKS, Feature.LSE, Feature.LOG2, Feature.CONVENTIONS,
+    Feature.FP8_Q, Feature.FP8_KV, Feature.PACKED_FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE,
+})  # fmt: skip
 _KEY_BLOCK = 2048
 
 
@@ -22,24 +25,24 @@ def attend_sparse(request: Request) -> tuple[Tensor, ...]:
         lengths = lengths.repeat_interleave(query.shape[1])
     (tokens, heads, dim), topk = q.shape, indices.shape[-1]
     out = torch.empty((tokens, heads, request.dim_v), dtype=request.out_dtype, device=q.device)
-    peak, lse = (torch.empty((tokens, heads), dtype=torch.float32, device=q.device) for _ in range(2))
+    max_logits, lse = (torch.empty((tokens, heads), dtype=torch.float32, device=q.device) for _ in range(2))
     sinks = None if request.sinks is None else request.sinks.float()[:, None]
     together = max(block_elements(q.device) // (max(min(topk, _KEY_BLOCK), heads) * max(dim, heads)), 1)
     for start in range(0, tokens, together):
         part = slice(start, start + together)
         softmax = _attend(request, q[part], indices[part], None if lengths is None else lengths[part])
-        result, lse[part] = softmax.result(sinks, flash_mla=True)
+        result, lse[part] = softmax.result(request, sinks)
         out[part] = result if request.k_descale is None else result * request.k_descale.reshape(())
-        peak[part] = softmax.peak[..., 0]
+        max_logits[part] = softmax.row_max[..., 0] * lse_unit(request)
     if decode:
         return out.view(request.out_shape), lse.view(query.shape[:-1]).transpose(1, 2).contiguous()
-    return (out, peak / math.log(2), lse / math.log(2)) if request.log2_lse else (out, peak, lse)
+    return out, max_logits, lse
 
 
 def _attend(request: Request, q: Tensor, indices: Tensor, lengths: Tensor | None) -> OnlineSoftmax:
     softmax = OnlineSoftmax(q.shape[:2], request.dim_v, q)
     q = q.to(working_dtype(q))
-    slot_count = math.prod(request.cache.shape[:-2])
+    packed, slot_count = request.cache_format, math.prod(request.cache.shape[:-2])
     if slot_count == 0:
         return softmax
     factor: Tensor | float = request.scale
@@ -52,7 +55,7 @@ def _attend(request: Request, q: Tensor, indices: Tensor, lengths: Tensor | None
             absent |= torch.arange(start, start + slots.shape[1], device=q.device) >= lengths[:, None]
         stored = gather_numbered(request.cache, slots.masked_fill(absent, 0))[:, :, 0]
         stored.view(torch.uint8)[absent] = 0  # Slot 0 may hold NaN.
-        keys = stored.to(q.dtype) if stored.shape[-1] == request.dim else unpack_fp8_cache(stored, q.dtype)
+        keys = stored.to(q.dtype) if packed is None else packed.decode(stored, q.dtype)
         scores = (q @ keys.mT).mul_(factor).masked_fill_(absent[:, None], -math.inf)
         softmax.add(scores, keys[..., : request.dim_v])
     return softmax

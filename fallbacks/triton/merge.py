@@ -14,7 +14,7 @@ from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.provider import Kernel, Planner
 from attn_hal.hal.request import MERGE_TENSORS, MergeRequest
 from attn_hal.hal.signature import is_aligned
-from attn_hal.hal.validate import has_unit_rows
+from attn_hal.hal.tensors import has_unit_rows
 
 
 class MergeSizes(NamedTuple):

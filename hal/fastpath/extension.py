@@ -9,11 +9,10 @@ from types import ModuleType
 
 import torch
 
-from attn_hal.hal.request import Op, Request
 from attn_hal.hal.settings import settings
 from attn_hal.hal.torch_symbols import torch_symbol
 
-_INTERFACE = 2
+_INTERFACE = 3
 _REBUILD = "reinstall attn-hal with a C++17 compiler and Python's headers"
 # Just past Python's own header, or after the flag of a MaybeOwned.
 _HANDLE_OFFSETS = (object.__basicsize__, object.__basicsize__ + 8)
@@ -53,7 +52,7 @@ def _load() -> ModuleType | str:
         # The first call may come under any mode, and the samples must be plain tensors.
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             samples = [torch.empty(0, dtype=dtype, device="cpu") for dtype in _RESULT_DTYPES]
-            module.connect(_address, *_offsets(), torch.Tensor, torch.nn.Parameter, Request, Op, samples)
+            module.connect(_address, *_offsets(), torch.Tensor, torch.nn.Parameter, samples)
             return module
     except (_UnknownTorch, AttributeError, RuntimeError) as error:
         return f"does not know this torch: {error}"

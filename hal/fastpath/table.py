@@ -1,34 +1,42 @@
-"""The kernels of the requests seen so far, where C++ can find them."""
+"""The kernels of the latest geometries: in C++ where it can tell them apart, and otherwise in Python."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from attn_hal.hal.fastpath.extension import extension
-from attn_hal.hal.geometry import ALIGNMENT_MATTERS
+from attn_hal.hal.geometry import Geometry
+from attn_hal.hal.ops import AnyRequest, Request
+from attn_hal.hal.ops.declaration import Number, fields_of
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import REQUEST_TENSORS, MergeRequest, Request
 
-_CAPACITY = 1024
-_ALIGNED = sum(1 << position for position, name in enumerate(Request._fields) if name in ALIGNMENT_MATTERS)
+# The oldest leaves as each new one comes. A table that kept growing would set off Python's full collections.
+CAPACITY = 256
+_UNREAD = sum(1 << n for n, each in enumerate(fields_of(Request).values()) if isinstance(each, Number) and each.unread)
 
 
 class FastPath:
-    # Takes a request's fields, and gives its kernel's results, or None if it has not been remembered.
-    serve: Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
+    # Gives the results of a request's kernel, or None if C++ does not know the request.
+    serve: Callable[[AnyRequest], tuple[Any, ...] | None]
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
         self._table: Any = None
-        self.serve = lambda fields: None
+        self._in_python: OrderedDict[Geometry, Kernel] = OrderedDict()
+        self.serve = lambda request: None
 
-    def remember(self, request: Request | MergeRequest, kernel: Kernel) -> bool:
-        """For a validated request. False where it is left to Python, as a merge or a tensor subclass is."""
-        if self._table is None:
-            if (loaded := extension()) is None:
-                return False
-            fields = Request._fields
-            self._table = loaded.Table(len(fields), REQUEST_TENSORS, _ALIGNED, fields.index("page_table"), _CAPACITY)
+    def find(self, geometry: Geometry) -> Kernel | None:
+        """For a request that `serve` did not know."""
+        return self._in_python.get(geometry) if self._in_python else None
+
+    def remember(self, request: AnyRequest, geometry: Geometry, kernel: Kernel) -> None:
+        """For a validated request."""
+        if self._table is None and (loaded := extension()) is not None:
+            self._table = loaded.Table(_UNREAD, CAPACITY)
             self.serve = self._table.serve
-        return bool(self._table.remember(request, kernel))
+        if self._table is None or not self._table.remember(request, kernel):
+            self._in_python[geometry] = kernel
+            if len(self._in_python) > CAPACITY:
+                self._in_python.popitem(last=False)

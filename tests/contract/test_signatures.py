@@ -27,7 +27,7 @@ SIGNATURES = {
         "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q=None max_seqlen_k=None seqused_q=None seqused_k=None "
         f"page_table=None softmax_scale=None causal=False qv=None {DESCALES} window_size=(-1,-1) attention_chunk=0 "
         f"softcap=0.0 num_splits=1 {FA_TAIL}",
-        "only_qv=False out=None mask_mod=None",
+        "only_qv=False out=None mask_mod=None scheduler_metadata=None",
     ),
     flash_attn.is_fa3_supported: ("device=None", ""),
     flash_mla.get_mla_metadata: (
@@ -37,7 +37,7 @@ SIGNATURES = {
     ),
     flash_mla.flash_mla_with_kvcache: (
         f"{MLA_NINE} descale_q=None descale_k=None is_fp8_kvcache=False indices=None",
-        "attn_sink=None topk_length=None out=None",
+        "attn_sink=None topk_length=None out=None kv_format=None enable_batch_invariant=False",
     ),
     flash_mla.flash_mla_with_kvcache_fp8: (f"{MLA_NINE} descale_q=None descale_k=None", ""),
     flash_mla.flash_mla_with_kvcache_quantization: (

@@ -5,13 +5,14 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 from attn_hal.hal.fastpath.extension import _load, load
 from attn_hal.hal.fastpath.table import FastPath
-from attn_hal.hal.request import MergeRequest, Op, Request
+from attn_hal.hal.request import Op, Request
 
 pytestmark = pytest.mark.usefixtures("extension")
 
@@ -25,9 +26,15 @@ def _request(device="cpu", **changes):
     return Request(q, k, k, _table(device=device), softmax_scale=0.5, max_seqlen_q=1)._replace(**changes)
 
 
+def _remembers(fastpath, request, kernel):
+    """Whether C++ takes it."""
+    fastpath.remember(request, "its geometry", kernel)
+    return fastpath.find("its geometry") is None
+
+
 def _knowing(request):
     fastpath = FastPath()
-    assert fastpath.remember(request, lambda each: (each,))
+    assert _remembers(fastpath, request, lambda each: (each,))
     return fastpath
 
 
@@ -60,10 +67,10 @@ OTHERS = {
 }
 
 
-def test_other_tensors_of_one_geometry_reach_the_kernel_as_a_request():
+def test_other_tensors_of_one_geometry_reach_the_kernel():
     fastpath, later = _knowing(_request()), _request(page_table=torch.ones(13, dtype=torch.int32)[1:].view(3, 4))
-    (given,) = fastpath.serve(tuple(later))
-    assert type(given) is Request and all(a is b for a, b in zip(given, later, strict=True))
+    (given,) = fastpath.serve(later)
+    assert given is later
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -97,9 +104,14 @@ def test_the_end_of_a_narrow_tables_storage_counts_on_an_accelerator(rows):
 
 
 def test_what_only_python_can_compare_is_left_to_it():
-    v, s = torch.zeros(1, 1, 8), torch.zeros(1, 1)
-    requests = [_request(softmax_scale=torch.tensor(0.5)), _request(score_mod=abs), _request(**OTHERS["subclass"]())]
-    assert not any(FastPath().remember(each, abs) for each in (*requests, MergeRequest(v, s, v, s, v, s, True)))
+    requests = [_request(max_seqlen_q=np.int64(1)), _request(score_mod=abs), _request(**OTHERS["subclass"]())]
+    assert not any(_remembers(FastPath(), each, abs) for each in requests)
+
+
+def test_a_hint_that_no_kernel_reads_is_in_no_key_but_must_be_a_length():
+    fastpath = _knowing(_request(max_seqlen_k=5))
+    assert fastpath.serve(_request(max_seqlen_k=900))
+    assert not any(fastpath.serve(_request(max_seqlen_k=bad)) for bad in (-1, 2**31, 1.5))
 
 
 def test_it_keeps_no_tensor_and_a_bounded_number_of_kernels():
@@ -107,28 +119,28 @@ def test_it_keeps_no_tensor_and_a_bounded_number_of_kernels():
         return (1,)
 
     fastpath, request = FastPath(), _request()
-    fastpath.remember(request, kernel)
+    _remembers(fastpath, request, kernel)
     fastpath.serve(request)
     q, first = weakref.ref(request.q), weakref.ref(kernel)
     del request, kernel
     assert q() is None and first() is not None
     other = _request()
     for tokens in range(2, 1100):
-        fastpath.remember(other._replace(max_seqlen_q=tokens), abs)
+        _remembers(fastpath, other._replace(max_seqlen_q=tokens), abs)
     gc.collect()
     assert first() is None
 
 
 def test_a_kernels_error_reaches_the_caller():
     fastpath, request = FastPath(), _request()
-    fastpath.remember(request, lambda each: 1 / 0)
+    _remembers(fastpath, request, lambda each: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fastpath.serve(request)
 
 
 def test_the_setting_turns_it_off(process):
     process.set(NO_SHORTCUT="yes")
-    assert "ATTN_HAL_NO_SHORTCUT" in load() and not FastPath().remember(_request(), abs)
+    assert "ATTN_HAL_NO_SHORTCUT" in load() and not _remembers(FastPath(), _request(), abs)
 
 
 def test_it_loads_from_several_threads_under_any_mode(extension):

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import attn_hal
 
-_ENTRIES = {"flash_attn.py", "flash_mla.py"}
-_ON_THE_WAY = {"dispatch", "filled"}
+_ON_THE_WAY = {"dispatch", "refuse_tracers", "serve", "guarded", "<listcomp>"}
 
 
 def python_frames(run):
@@ -15,7 +14,7 @@ def python_frames(run):
 
     def watch(frame, event, _):
         path, name = Path(frame.f_code.co_filename), frame.f_code.co_name
-        public = str(path.parent) == root and path.name in _ENTRIES
+        public = "dialects" in path.parts
         if event == "call" and str(path).startswith(root) and "conformance" not in path.parts and not public:
             names.append(name)
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 import torch._dynamo
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attn_hal
@@ -107,17 +106,14 @@ def test_helpers_compile():
     torch.testing.assert_close(whole(*inputs), prepare(*inputs), atol=0, rtol=0)
 
 
-def test_export_is_right_and_other_tracers_are_refused():
-    call = replace(DECODE, scale=0.123).build()  # No other test has this geometry.
+def test_export_is_right():
+    call = DECODE.build()
     q = call.arguments["q"]
 
     class Layer(torch.nn.Module):
         def forward(self, q):
             return call.replace(q=q).run()
 
-    for trace in (make_fx(Layer()), lambda q: torch.jit.trace(Layer(), q)):
-        with pytest.raises(attn_hal.UnsupportedError, match="can't see"):
-            trace(q)
     compare(call.replace(q=-q), torch.export.export(Layer(), (q,), strict=False).module()(-q))
 
 

@@ -5,9 +5,9 @@ namespace attn_hal {
 namespace {
 
 // Raised with each change to what Python passes here, so that a stale build is not used.
-constexpr int kInterface = 2;
+constexpr int kInterface = 3;
 
-// Takes a function from a symbol's name to its address, the two offsets, the four types, and a tensor of each dtype.
+// Takes a function from a symbol's name to its address, the two offsets, two tensor types, and a tensor of each dtype.
 PyObject* connect(PyObject*, PyObject* given) {
   return guarded([&] {
     const std::vector<Object> arguments = Object::share(given).items();
@@ -27,6 +27,7 @@ PyObject* connect(PyObject*, PyObject* given) {
     find(found->device_index, "aoti_torch_get_device_index");
     find(found->delete_handle, "aoti_torch_delete_tensor_object");
     find(found->grad_is_enabled, "aoti_torch_grad_mode_is_enabled");
+    find(found->element_size, "aoti_torch_dtype_element_size");
     find(found->empty, "aoti_torch_empty_strided");
     find(found->to_python, "_Z16THPVariable_WrapRKN2at10TensorBaseE");  // THPVariable_Wrap(const at::TensorBase&)
     const auto code = [&](const char* name) {
@@ -40,9 +41,7 @@ PyObject* connect(PyObject*, PyObject* given) {
     found->keys_offset = arguments.at(2).integer();
     found->tensor_type = arguments.at(3);
     found->parameter_type = arguments.at(4);
-    found->request_type = arguments.at(5);
-    found->op_type = arguments.at(6);
-    for (const Object& sample : arguments.at(7).items()) {
+    for (const Object& sample : arguments.at(5).items()) {
       found->dtypes.emplace_back(sample.attribute("dtype"), ask(found->dtype, found->handle_of(sample.get())));
     }
     found->requires_grad = Object::steal(PyUnicode_InternFromString("requires_grad"));

@@ -31,16 +31,10 @@ class Fingerprint {
 
 class Table {
  public:
-  // The number of fields, how many of the first are tensors, a bit for each whose alignment matters, the page table's
-  // position, and the most requests to remember.
+  // A bit for each position that holds a length which no kernel reads, and the most requests to remember.
   explicit Table(const std::vector<Object>& arguments)
-      : fields_(arguments.at(0).integer()),
-        tensors_(arguments.at(1).integer()),
-        aligned_(arguments.at(2).integer()),
-        page_table_(arguments.at(3).integer()),
-        capacity_(arguments.at(4).integer()) {
+      : unread_(arguments.at(0).integer()), capacity_(arguments.at(1).integer()) {
     require_connection();
-    if (fields_ > Fingerprint::kMaxFields) raise(PyExc_ValueError, "too many fields");
   }
 
   // The kernel's results, or None for a request that is not known.
@@ -50,13 +44,13 @@ class Table {
     if (!entry) return Object::share(Py_None);
     const Object kernel = entry->kernel;  // Another thread may clear the table while it runs.
     if (Py_TYPE(kernel.get()) == Boxed<Runner>::type) return Boxed<Runner>::of(kernel.get()).run(request);
-    return kernel(torch->as_request(request).get());
+    return kernel(request);
   }
 
   // The request must have been validated. False if it holds something that only Python can compare.
   bool remember(PyObject* request, PyObject* kernel) {
     if (!is_request(request)) return false;
-    for (Py_ssize_t position = 0; position < tensors_; ++position) {
+    for (Py_ssize_t position = 0; position < PyTuple_Size(request); ++position) {
       const Handle tensor = torch->handle_of(PyTuple_GetItem(request, position));
       if (tensor && !is_dense(torch->dispatch_keys(tensor))) dense_keys_.push_back(torch->dispatch_keys(tensor));
     }
@@ -74,7 +68,7 @@ class Table {
     Object kernel;
   };
 
-  enum Kind : uint64_t { kTensor, kIdentity, kInteger, kFloat };
+  enum Kind : uint64_t { kTensor, kHash, kInteger, kFloat };
 
   const Entry* find(const Fingerprint& print) const {
     for (auto [each, end] = entries_.equal_range(print.hash()); each != end; ++each) {
@@ -93,19 +87,21 @@ class Table {
     const auto forgotten = entries_.extract(oldest);
   }
 
-  bool is_request(PyObject* request) const { return PyTuple_Check(request) && PyTuple_Size(request) == fields_; }
+  static bool is_request(PyObject* request) {
+    return PyTuple_Check(request) && PyTuple_Size(request) <= Fingerprint::kMaxFields;
+  }
 
   bool is_dense(uint64_t keys) const { return std::count(dense_keys_.begin(), dense_keys_.end(), keys); }
 
   bool describe(PyObject* request, Fingerprint& print) const {
     if (!is_request(request)) return false;
     const bool tracks_gradients = torch->grad_is_enabled();
-    for (Py_ssize_t position = 0; position < fields_; ++position) {
+    for (Py_ssize_t position = 0, fields = PyTuple_Size(request); position < fields; ++position) {
       PyObject* const field = PyTuple_GetItem(request, position);
       if (field == Py_None) continue;
-      if (position >= tensors_) {
-        if (!describe_option(field, position, print)) return false;
-      } else if (!describe_tensor(field, position, print) || (tracks_gradients && needs_gradient(field))) {
+      if (const Handle tensor = torch->handle_of(field)) {
+        if (!describe_tensor(tensor, position, print) || (tracks_gradients && needs_gradient(field))) return false;
+      } else if (!describe_option(field, position, print)) {
         return false;
       }
     }
@@ -119,17 +115,23 @@ class Table {
     return Object::steal(PyObject_GetAttr(tensor, torch->requires_grad.get())).get() != Py_False;
   }
 
-  static bool describe_option(PyObject* option, uint64_t position, Fingerprint& print) {
-    Kind kind = kIdentity;
-    uint64_t value = reinterpret_cast<uintptr_t>(option);
+  bool describe_option(PyObject* option, uint64_t position, Fingerprint& print) const {
+    Kind kind = kHash;
+    uint64_t value;
     if (PyLong_CheckExact(option)) {
       int overflow;
       kind = kInteger, value = PyLong_AsLongLongAndOverflow(option, &overflow);
       if (overflow) return false;
-    } else if (PyFloat_CheckExact(option)) {
+      if (unread_ >> position & 1 && value <= INT32_MAX) value = 0;
+    } else if (PyBool_Check(option)) {
+      value = option == Py_True;
+    } else if (PyFloat_Check(option)) {
       const double number = PyFloat_AsDouble(option);
       kind = kFloat, std::memcpy(&value, &number, sizeof value);
-    } else if (!PyBool_Check(option) && reinterpret_cast<PyObject*>(Py_TYPE(option)) != torch->op_type.get()) {
+    } else if (PyUnicode_Check(option)) {
+      value = PyObject_Hash(option);
+      if (PyErr_Occurred()) throw PythonError{};
+    } else {
       return false;
     }
     print.add(position << 2 | kind);
@@ -137,30 +139,32 @@ class Table {
     return true;
   }
 
-  bool describe_tensor(PyObject* field, int64_t position, Fingerprint& print) const {
-    const Handle tensor = torch->handle_of(field);
+  bool describe_tensor(Handle tensor, int64_t position, Fingerprint& print) const {
     // A sparse or nested tensor can't even be asked for its strides.
-    if (!tensor || !is_dense(torch->dispatch_keys(tensor))) return false;
+    if (!is_dense(torch->dispatch_keys(tensor))) return false;
     const int64_t dim = ask(torch->dim, tensor);
     void* address;
     if (dim > Fingerprint::kMaxDim || torch->data_ptr(tensor, &address)) return false;
-    const uint64_t misalignment = aligned_ >> position & 1 ? reinterpret_cast<uintptr_t>(address) & 15 : 0;
-    const int32_t device = ask(torch->device_type, tensor);
+    const uint64_t misalignment = dim > 2 ? reinterpret_cast<uintptr_t>(address) & 15 : 0;
+    const int32_t device = ask(torch->device_type, tensor), dtype = ask(torch->dtype, tensor);
     print.add(dim << 16 | misalignment << 12 | (address == nullptr) << 11 | position << 2 | kTensor);
-    print.add(uint64_t{static_cast<uint32_t>(ask(torch->device_index, tensor))} << 32 | device << 16 |
-              ask(torch->dtype, tensor));
+    print.add(uint64_t{static_cast<uint32_t>(ask(torch->device_index, tensor))} << 32 | device << 16 | dtype);
     const int64_t *const sizes = ask(torch->sizes, tensor), *const strides = ask(torch->strides, tensor);
-    for (int64_t axis = 0; axis < dim; ++axis) print.add(sizes[axis]), print.add(strides[axis]);
-    if (position == page_table_ && dim == 2 && device != torch->cpu && (sizes[0] <= 1 || strides[0] > sizes[1])) {
-      // The end of its storage bounds its last row. Its entries are int32.
-      print.add(ask(torch->storage_bytes, tensor) / 4 - ask(torch->storage_offset, tensor));
+    int64_t span = 1;
+    bool empty = false;
+    for (int64_t axis = 0; axis < dim; ++axis) {
+      print.add(sizes[axis]), print.add(strides[axis]);
+      span += (sizes[axis] - 1) * strides[axis], empty |= sizes[axis] == 0;
     }
-    return true;
+    const int64_t stored = ask(torch->storage_bytes, tensor) / torch->element_size(dtype);
+    const int64_t extent = stored - ask(torch->storage_offset, tensor);
+    if (dim == 2 && dtype == torch->int32 && device != torch->cpu && (sizes[0] <= 1 || strides[0] > sizes[1])) {
+      print.add(extent);  // The end of a page table's storage bounds its last row.
+    }
+    return empty || span <= extent;  // Its storage may have been resized.
   }
 
-  const Py_ssize_t fields_, tensors_;
-  const uint64_t aligned_;
-  const int64_t page_table_;
+  const uint64_t unread_;
   const size_t capacity_;
   std::vector<uint64_t> dense_keys_;  // Those of the tensors that have passed validation.
   std::unordered_multimap<uint64_t, Entry> entries_;

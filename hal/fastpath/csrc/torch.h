@@ -20,6 +20,7 @@ struct Torch {
   Getter<int32_t> dtype, device_type, device_index;
   int (*delete_handle)(Handle);
   bool (*grad_is_enabled)();
+  size_t (*element_size)(int32_t dtype);
   int (*empty)(int64_t dim, const int64_t* sizes, const int64_t* strides, int32_t dtype, int32_t device_type,
                int32_t device_index, Handle*);
   PyObject* (*to_python)(Handle);
@@ -27,7 +28,7 @@ struct Torch {
 
   size_t handle_offset;  // In a Python tensor.
   size_t keys_offset;    // Of the dispatch keys, in a TensorImpl.
-  Object tensor_type, parameter_type, request_type, op_type, requires_grad;
+  Object tensor_type, parameter_type, requires_grad;
   std::vector<std::pair<Object, int32_t>> dtypes;  // Those that a result may have, with their codes.
 
   int32_t dtype_code(PyObject* given) const {
@@ -49,14 +50,6 @@ struct Torch {
     uint64_t keys;
     std::memcpy(&keys, *static_cast<char**>(tensor) + keys_offset, sizeof keys);
     return keys;
-  }
-
-  // The public functions pass a plain tuple, which is much cheaper to make.
-  Object as_request(PyObject* fields) const {
-    if (!PyTuple_CheckExact(fields)) return Object::share(fields);
-    const auto make = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
-    const Object arguments = Object::steal(PyTuple_Pack(1, fields));
-    return Object::steal(make(reinterpret_cast<PyTypeObject*>(request_type.get()), arguments.get(), nullptr));
   }
 };
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import attn_hal
-from attn_hal import flash_attn, flash_mla, merge
+from attn_hal.dialects import flash_mla, merge, sgl_kernel
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.request import Request
 
@@ -17,9 +17,9 @@ FOLDER = Path(sys.argv[1])
 JOB = json.loads((FOLDER / "job.json").read_text())
 
 
-def watched_dispatch(fields, request_type=Request):
+def watched_dispatch(request):
     """Notes each kind of call, and serves it as the main process has asked: as usual, by `torch`, or wrongly."""
-    request, kind, mode = request_type(*fields), "merge", (FOLDER / "mode").read_text()
+    kind, mode = "merge", (FOLDER / "mode").read_text()
     if isinstance(request, Request):
         several = request.op.name == "MLA" and request.query.shape[1] > 1
         kind = request.op.name.lower() + "+qv" * (request.qv is not None) + "+verify" * several
@@ -28,9 +28,9 @@ def watched_dispatch(fields, request_type=Request):
             request = request._replace(softmax_scale=request.scale / 2)
     (FOLDER / f"called {os.getpid()} {kind}").touch()
     if mode != "torch":
-        return dispatch(request, request_type)
+        return dispatch(request)
     with attn_hal.use("torch"):
-        return dispatch(request, request_type)
+        return dispatch(request)
 
 
 def main():
@@ -57,6 +57,6 @@ def main():
 
 
 # SGLang's workers are spawned, and run this much again.
-flash_attn.dispatch = flash_mla.dispatch = merge.dispatch = watched_dispatch
+sgl_kernel.dispatch = flash_mla.dispatch = merge.dispatch = watched_dispatch
 if __name__ == "__main__":
     main()

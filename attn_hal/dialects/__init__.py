@@ -1,0 +1,1 @@
+"""Other packages' functions: their signatures and conventions, spelled as requests, and nothing else."""

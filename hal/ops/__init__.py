@@ -1,0 +1,22 @@
+"""The operations. Each is declared once, and its validation, signature, keys and torch op follow from that."""
+
+from dataclasses import replace
+
+from attn_hal.hal.ops.attention import KVCACHE, MLA, VARLEN, Feature, Request
+from attn_hal.hal.ops.merge import MERGE, MERGE_TENSORS, MergeRequest
+from attn_hal.hal.ops.signature import FLASH_ATTN_OPS, FLASH_MLA_OPS, SPARSE_OPS, Op, Signature
+from attn_hal.hal.ops.sparse import SPARSE_DECODE, SPARSE_PREFILL
+
+__all__ = [
+    "FLASH_ATTN_OPS", "FLASH_MLA_OPS", "MERGE_TENSORS", "OPERATIONS", "SPARSE_OPS", "AnyRequest", "Feature",
+    "MergeRequest", "Op", "Request", "Signature", "signature_of",
+]  # fmt: skip
+
+AnyRequest = Request | MergeRequest
+OPERATIONS = {each.op: each for each in (KVCACHE, VARLEN, MLA, SPARSE_DECODE, SPARSE_PREFILL, MERGE)}
+
+
+def signature_of(request: AnyRequest, batch_invariant: bool = False) -> Signature:
+    """The signature of a validated request."""
+    signature = OPERATIONS[request.op].signature(request)
+    return replace(signature, features=signature.features | {Feature.BATCH_INVARIANT}) if batch_invariant else signature
