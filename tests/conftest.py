@@ -46,7 +46,7 @@ def pytest_addoption(parser):
         action="append",
         default=[],
         metavar="NAME",
-        help="fail, not skip, where this is missing: gpu, amx, recordings, shortcut, or a provider (repeatable)",
+        help="fail, not skip, where this is missing: gpu, amx, shortcut, or a provider (repeatable)",
     )
     parser.addoption("--provider", action="append", default=[], help="test this vendor provider too (repeatable)")
     parser.addoption("--long", action="store_true", help="more generated calls; every case in Triton's interpreter")
@@ -59,8 +59,8 @@ def pytest_configure(config):
     for name, (reason, _) in _DEVICE_MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
     for name in config.getoption("--require"):
-        if name not in (*_DEVICE_MARKERS, "recordings", "shortcut", *registry.default_order()):
-            raise pytest.UsageError(f"--require is {name!r}, expected gpu, amx, recordings, shortcut or a provider")
+        if name not in (*_DEVICE_MARKERS, "shortcut", *registry.default_order()):
+            raise pytest.UsageError(f"--require is {name!r}, expected gpu, amx, shortcut or a provider")
 
 
 def missing(config, name, reason):

@@ -12,7 +12,9 @@ from attn_hal.conformance.oracle import as_bits
 
 FP8_RELATIVE_ERROR = 5e-2
 LSE_ERROR = 1e-2
+# A token's relative L2 error. A right kernel has about 0.3% in bfloat16, and 3% where it rounds P to FP8.
 TOKEN_RELATIVE_ERROR = 0.1
+_TOKEN_RELATIVE_ERRORS = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 1e-3}
 _OUTPUT_ARGUMENTS = {"out": 0, "v_merged": 0, "s_merged": 1}
 
 
@@ -65,25 +67,26 @@ def compare(call: Call, results: Sequence[Tensor], strict: bool = False) -> None
     if fp8:
         distance, size = float(error.norm()), float(right.norm())
         _require(distance <= FP8_RELATIVE_ERROR * size, f"out is {distance:.3g} away in L2, from a norm of {size:.3g}")
-        return
-    limit = 2 * torch.finfo(out.dtype).eps * oracle.largest_value(call.function, arguments)
-    # A mean of many values is far smaller than that limit, so over a long sequence even zeros would pass it.
-    token_error, token_limit = _per_token(error), _per_token_limit(right, out.dtype)
-    if not strict and (float(error.max()) > limit or (token_error > token_limit).any()):
+    # A mean of many values is far smaller than the limit on each, so over a long sequence even zeros would pass that.
+    limit = math.inf if fp8 else 2 * torch.finfo(out.dtype).eps * oracle.largest_value(call.function, arguments)
+    token_error = _per_token(error, right, out.dtype)
+    usual = TOKEN_RELATIVE_ERROR if fp8 or strict else _TOKEN_RELATIVE_ERRORS[out.dtype]
+    token_limit: Tensor | float = usual
+    if not (fp8 or strict) and (float(error.max()) > limit or (token_error > usual).any()):
         baseline = (oracle.evaluate(call.function, arguments, query.dtype)[0] - right).abs().nan_to_num(0, 0)
-        limit, token_limit = limit + 2 * float(baseline.max()), token_limit + 2 * _per_token(baseline)
+        limit += 2 * float(baseline.max())
+        # Large scores magnify any rounding, and by chance not in the same tokens as the baseline's.
+        rough = _per_token(baseline, right, out.dtype)
+        token_limit = (TOKEN_RELATIVE_ERROR + 2 * rough).clamp(max=max(usual, 1.5 * float(rough.max())))
     _within("out", out, right, error, limit)
-    _within("the L2 error of the token", token_error, torch.zeros_like(token_error), token_error, token_limit)
+    _within("the relative L2 error of the token", token_error, torch.zeros_like(token_error), token_error, token_limit)
 
 
-def _per_token(values: Tensor) -> Tensor:
-    return values.flatten(-2).norm(dim=-1)
-
-
-def _per_token_limit(right: Tensor, dtype: torch.dtype) -> Tensor:
-    """Infinite where a token has so few values that all may be near 0 by chance, and so be mostly rounding."""
-    floor = math.inf if right.shape[-1] < 16 else torch.finfo(dtype).tiny
-    return TOKEN_RELATIVE_ERROR * _per_token(right) + floor
+def _per_token(error: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """Relative, beyond what underflows. 0 where a token has so few values that all may be near 0 by chance."""
+    distance, size = (values.flatten(-2).norm(dim=-1) for values in (error, right))
+    counts = (distance > torch.finfo(dtype).tiny) & (right.shape[-1] >= 16)
+    return torch.where(counts, distance / size, 0)
 
 
 def require_unchanged(call: Call, before: Call) -> None:

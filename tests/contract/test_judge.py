@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attn_hal.conformance import CASES, Call, WrongAnswer, run_case, verify
-from attn_hal.conformance.cases import APPEND, DECODE, EXTEND
+from attn_hal.conformance import CASES, Attention, Call, WrongAnswer, compare, run_case, verify
+from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND, LATENT
 
 
 def tampered(call, tamper):
@@ -51,6 +51,37 @@ def test_a_tampered_result_is_caught(message):
     spec, tamper = TAMPERS[message]
     with pytest.raises(WrongAnswer, match=message):
         verify(tampered(spec.build(), tamper))
+
+
+@pytest.mark.parametrize("noise", [False, True], ids=["gain", "noise"])
+@pytest.mark.parametrize("base", [DECODE, LATENT, ABSORBED], ids=["gqa", "mla", "qv"])
+@pytest.mark.parametrize("keys", [5, 3000])
+def test_three_percent_in_one_sequence_is_caught(base, keys, noise):
+    def tamper(arguments, out, lse):
+        signs = torch.randn(out.shape[1:], generator=torch.Generator().manual_seed(0)).sign() if noise else 1
+        out[2] = out[2].float() * (1 + 0.03 * signs)
+
+    with pytest.raises(WrongAnswer):
+        verify(tampered(replace(base, k_lens=(37, 1, keys)).build(), tamper))
+
+
+@pytest.mark.parametrize("factor", [0, 0.85])
+def test_fp8_is_judged_token_by_token(factor):
+    call = replace(DECODE, k_lens=(1, 1, 3000), dtype=torch.float8_e4m3fn).build()
+    with pytest.raises(WrongAnswer, match=r"token at \[2\]"):
+        verify(tampered(call, lambda a, out, lse: assign(out, 2, out[2] * factor)))
+
+
+@pytest.mark.parametrize("scale", [0.1, 2.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
+def test_a_kernel_may_round_p_to_the_type_of_q(dtype, scale):
+    call = Attention(q_lens=(300,), k_lens=(300,), heads=1, kv_heads=1, dim=32, dtype=dtype, scale=scale)
+    call = replace(call, page_size=None, packed_q=False, lengths="implied", lse=False).build()
+    q, k, v = (call.arguments[name][0, :, 0].float() for name in ("q", "k_cache", "v_cache"))
+    scores = (q @ k.T * scale).masked_fill(torch.ones(300, 300).triu(1).bool(), -math.inf)
+    p = (scores - scores.amax(1, keepdim=True)).exp() * 3.3  # As under a row_max that lags.
+    out = p.to(dtype).float() @ v / p.sum(1, keepdim=True)
+    compare(call, [out[None, :, None].to(torch.bfloat16 if dtype.itemsize == 1 else dtype)])
 
 
 def test_outcomes():

@@ -1,46 +1,14 @@
-"""Results recorded from the real FlashAttention 3 and FlashMLA kernels, against every provider and the oracle.
-
-The recordings are not part of the project. ATTN_HAL_TEST_VECTORS names their folder.
-"""
-
-import json
-import os
-import runpy
-from pathlib import Path
+"""Results recorded from the real FlashAttention 3 and FlashMLA kernels, against every provider and the judge."""
 
 import pytest
 import torch
 
 from attn_hal import UnsupportedError
-from attn_hal.conformance import Call, oracle
-from tests.conftest import OWN_PROVIDERS, missing
+from attn_hal.conformance import WrongAnswer, compare, oracle
+from tests.conftest import OWN_PROVIDERS
+from tests.contract.recordings import RECORDINGS, load
 
-FOLDER = Path(os.environ.get("ATTN_HAL_TEST_VECTORS") or Path(__file__).parents[3] / "shared" / "vectors")
-INDEX = FOLDER / "cases.json"
-RECORDINGS = json.loads(INDEX.read_text()) if INDEX.exists() else [{"name": "absent"}]
-each_recording = pytest.mark.parametrize("recording", RECORDINGS, ids=lambda recording: recording["name"])
-
-
-@pytest.fixture(scope="module")
-def load(pytestconfig):
-    if not INDEX.exists():
-        missing(pytestconfig, "recordings", "no recordings: set ATTN_HAL_TEST_VECTORS to their folder")
-    from safetensors.torch import load_file
-
-    outputs, make_arguments = (
-        load_file(FOLDER / "outputs.safetensors"),
-        runpy.run_path(FOLDER / "vectors.py")["arguments"],
-    )
-
-    def call_and_results(recording, device):
-        call = Call(recording["function"], make_arguments(recording, device))
-        if call.function.startswith("flash_attn"):
-            call = call.replace(return_softmax_lse=True)
-        elif "kvcache" in call.function:
-            call = call.replace(tile_scheduler_metadata=None)
-        return call, [outputs[key] for key in sorted(outputs) if key.startswith(recording["name"] + "/")]
-
-    return call_and_results
+each_recording = pytest.mark.parametrize("name", RECORDINGS)
 
 
 def assert_as_recorded(call, results, recorded):
@@ -54,10 +22,10 @@ def assert_as_recorded(call, results, recorded):
 
 
 @each_recording
-def test_provider_matches(recording, target, load, pytestconfig):
+def test_provider_matches(name, target, pytestconfig):
     if target.interpreted and not pytestconfig.getoption("--long"):
         pytest.skip("the interpreter runs the recordings with --long")
-    call, recorded = load(recording, target.device)
+    call, recorded = load(name, target.device)
     try:
         results = call.run()
     except UnsupportedError as error:
@@ -69,6 +37,14 @@ def test_provider_matches(recording, target, load, pytestconfig):
 
 
 @each_recording
-def test_oracle_matches(recording, load):
-    call, recorded = load(recording, "cpu")
+def test_oracle_matches(name):
+    call, recorded = load(name)
     assert_as_recorded(call, oracle.evaluate(call.function, call.arguments), recorded)
+
+
+@each_recording
+def test_the_judge_passes_the_real_kernels_and_not_much_worse(name):
+    call, (out, *statistics) = load(name)
+    compare(call, (out, *statistics))
+    with pytest.raises(WrongAnswer):
+        compare(call, (out * (1.08 if call.arguments["q"].element_size() == 1 else 1.03), *statistics))

@@ -8,7 +8,8 @@ import torch
 
 from attn_hal.conformance import CASES, compare, verify
 from attn_hal.conformance.cases import ABSORBED, DECODE, LATENT, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
-from tests.contract.test_recordings import RECORDINGS, assert_as_recorded, load  # noqa: F401
+from tests.contract.recordings import RECORDINGS, load
+from tests.contract.test_recordings import assert_as_recorded
 from tests.safety.generate import draw
 
 FP8 = torch.float8_e4m3fn
@@ -45,9 +46,9 @@ def test_conformance_cases(isa):
             pytest.fail(f"{case.name}: {error}")
 
 
-def test_recordings(isa, load):  # noqa: F811
-    for recording in RECORDINGS:
-        call, recorded = load(recording, "cpu")
+def test_recordings(isa):
+    for name in RECORDINGS:
+        call, recorded = load(name)
         assert_as_recorded(call, call.run(), recorded)
 
 
