@@ -22,7 +22,8 @@ from attn_hal.hal import registry
 from attn_hal.hal.resolver import DISABLED, obstacle_of
 from attn_hal.hal.settings import device_info, require_known, settings, split_names
 
-_MOST_JOBS = 8
+_MOST_JOBS = 16
+_GPU_BYTES_PER_JOB = 3 << 30  # A context, the kernels and the oracle's scores.
 # The providers that compile a kernel for each case, and so gain from several processes.
 _COMPILING = ("triton",)
 
@@ -49,7 +50,7 @@ def check(
         list[str] | None, typer.Option("--cases", "-c", help="Names or patterns, as in 'decode-*,mla-*'. Default: all.")
     ] = None,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Processes at a time. Default: one per core, up to 8.")
+        int | None, typer.Option(min=1, help="Processes at a time. Default: one per core, up to 16.")
     ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Give the reason for each refusal.")] = False,
     as_json: AsJson = False,
@@ -104,9 +105,16 @@ def _targets(asked: Sequence[str], devices: Sequence[torch.device]) -> tuple[lis
     return targets, skipped
 
 
+def default_jobs(devices: Sequence[torch.device]) -> int:
+    """A process for each core, as far as the GPUs' memory goes."""
+    memories = [torch.cuda.get_device_properties(device).total_memory for device in devices if device.type == "cuda"]
+    fitting = [max(memory // _GPU_BYTES_PER_JOB, 1) for memory in memories]
+    return min(device_info(torch.device("cpu")).cores, _MOST_JOBS, *fitting)
+
+
 def _run(targets: Sequence[Target], cases: Sequence[Case], jobs: int | None) -> list[Result]:
     cores = device_info(torch.device("cpu")).cores
-    jobs = jobs or min(cores, _MOST_JOBS)
+    jobs = jobs or default_jobs([device for _, device in targets])
     shares = {name: min(jobs, len(cases)) if name in _COMPILING else 1 for name, _ in targets}
     tasks = [(name, device, cases[at :: shares[name]]) for name, device in targets for at in range(shares[name])]
     console = Console(stderr=True)

@@ -4,6 +4,7 @@ What makes a kernel compile afresh comes from one random source and the rest fro
 to a bounded set of kernels.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -53,6 +54,60 @@ def draw(kind, size, provider="torch", longest=300, widest=5):
         # Vendor kernels leave rows outside every sequence unwritten, and trust a hint that is possible.
         spec = replace(spec, stray_queries=0, max_seqlen="none" if spec.max_seqlen == "none" else "exact")
     return _lengths(size, spec, longest, widest)
+
+
+def draw_mixed(kind, size, values=60_000_000):
+    """A serving step on a usual layer: decodes, verifies, extends and prefills, in any order.
+
+    Its tensors hold at most about `values` numbers, and so do the oracle's scores for any one sequence.
+    """
+    spec, mla = Attention(seed=size.randint(0, 2**31), page_size=kind.choice((1, 16, 16, 64, 256))), _chance(kind, 4)
+    if mla:
+        spec = replace(spec, heads=kind.choice((16, 16, 64, 128)), kv_heads=1, dim_v=512, qv=True, layout="fused")
+    else:
+        kv_heads, window = kind.choice((1, 2, 4, 8)), _sometimes(kind, 5, (127, 1000, 4095), -1)
+        spec = replace(
+            spec,
+            heads=kv_heads * kind.choice((1, 2, 4, 4, 5, 7, 8, 16)),
+            kv_heads=kv_heads,
+            dim=kind.choice((64, 128, 128, 128, 256)),
+            window=(window, 0) if window > 0 else (-1, -1),
+            softcap=_sometimes(kind, 8, (30.0,), 0.0),
+            sinks=_sometimes(kind, 6, (torch.bfloat16,), None),
+            freed_pages=_chance(size, 2),
+        )
+    if _chance(kind, 4):
+        fp8 = torch.float8_e4m3fn
+        spec = replace(spec, cache_dtype=fp8, descales="kv", dtype=kind.choice((fp8, torch.bfloat16)))
+    elif _chance(kind, 6):
+        spec = replace(spec, dtype=torch.float16)
+    q_lens, k_lens = zip(*_serving_step(size, spec, values), strict=True)
+    hints = {"max_seqlen": size.choice(("exact", "exact", "none")), "stray_queries": _sometimes(size, 6, (1, 70), 0)}
+    return replace(spec, q_lens=q_lens, k_lens=k_lens, lse=not _chance(kind, 4), **hints)
+
+
+def _serving_step(size, spec, values):
+    """(queries, keys) of each sequence. The four kinds share the budget unevenly, and so do the sequences of a kind."""
+    width = spec.dim + (spec.dim_v or spec.dim)
+
+    def between(least, most):
+        return round(math.exp(size.uniform(math.log(least), math.log(max(least, most)))))
+
+    sequences, shares = [], [size.random() ** 2 for _ in range(4)]
+    kinds = ((1, 1, 200, True), (2, 16, 30, True), (17, 1500, 4, True), (2, 2000, 6, False))
+    for (fewest, most, count, cached), share in zip(kinds, shares, strict=True):
+        left = values * share / sum(shares)
+        for waiting in range(between(1, count), 0, -1):
+            room = min(left, 3 * left / waiting) / width
+            queries = between(fewest, min(most, room / (spec.heads + spec.kv_heads), (values / spec.heads) ** 0.5))
+            reach = min(80_000, (room - queries * spec.heads) / spec.kv_heads, values / (queries * spec.heads))
+            keys = max(queries, between(max(1, reach / 30), reach) * cached)
+            sequences.append((queries, keys))
+            left -= (queries * spec.heads + keys * spec.kv_heads) * width
+    sequences += [(size.randint(0, 1), 0)] * _sometimes(size, 3, (1, 9), 0)  # An engine pads its batch for a graph.
+    if _chance(size, 2):
+        size.shuffle(sequences)
+    return sequences
 
 
 def _chance(random, one_in):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from attn_hal import UnsupportedError
 from attn_hal.conformance import verify
 from attn_hal.conformance.judge import require_unchanged
-from tests.safety.generate import draw
+from tests.safety.generate import draw, draw_mixed
 from tests.safety.spoil import malformed, out_of_range
 
 GPU_KERNEL_KINDS = 12
@@ -40,6 +40,14 @@ def test_generated_calls_match_the_oracle(target, pytestconfig):
                 raise
 
     for_drawn_specs(target, pytestconfig, 10 if target.interpreted else 60 if target.device == "cuda" else 300, check)
+
+
+@pytest.mark.parametrize("kind", range(GPU_KERNEL_KINDS))
+def test_mixed_batches_match_the_oracle(kind, fast_target, pytestconfig):
+    calls, values = (3, 60_000_000) if fast_target.device == "cuda" else (1, 2_000_000)
+    for number in range(calls * (20 if pytestconfig.getoption("--long") else 1)):
+        spec = draw_mixed(random.Random(kind), random.Random(f"{kind} {number}"), values)
+        verify(spec.build(fast_target.device))
 
 
 def assert_each_is_named(call, spoils):
