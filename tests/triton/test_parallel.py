@@ -5,12 +5,16 @@ from dataclasses import replace
 
 import pytest
 
+from attn_hal.conformance import Attention
+from attn_hal.hal.dispatch import request_of
+
 pytest.importorskip("triton", minversion="3.4")
 
 import triton
 
 from attn_hal.adapters.repack_kernel import PROGRAM
 from attn_hal.fallbacks.triton import children, parallel
+from attn_hal.fallbacks.triton.append import append_program
 from attn_hal.fallbacks.triton.program import compile_program
 from attn_hal.fallbacks.triton.target import Target
 
@@ -46,8 +50,12 @@ def helpers(monkeypatch):
 
 def test_nested_jobs_share_one_helper_even_in_a_daemon(compiled_here, helpers, monkeypatch):
     monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    call = Attention(new_lens=(1, 1, 1)).build()
+    # Its constants are an attention kernel's. They must be spelled alike in both processes, as a set's are not.
+    appending = append_program(*request_of(call.callable, **call.arguments), SM_80)
+    pairs = PROGRAMS[:2], (PROGRAMS[2], appending)
     for _ in range(2):  # The second time all is on disk.
-        parallel.side_by_side(lambda pair: parallel.side_by_side(_compile, pair), [PROGRAMS[:2], PROGRAMS[2:]])
+        parallel.side_by_side(lambda pair: parallel.side_by_side(_compile, pair), pairs)
         assert (compiled_here, len(helpers), compile_program.cache_info().currsize) == ([], 1, 4)
         compile_program.cache_clear()
 

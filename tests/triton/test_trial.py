@@ -73,7 +73,9 @@ def test_a_later_release_that_fails_falls_back_with_one_warning(hopper, monkeypa
         monkeypatch.setattr(trial, "run_module", lambda *arguments: "decode differs")
         assert not target.target_of(CPU).gluon
     assert len(caught) == 1
-    report = json.loads(CliRunner().invoke(app, ["doctor", "--json"], env={"ATTN_HAL_PROVIDERS": "triton"}).stdout)
+    report = json.loads(
+        CliRunner().invoke(app, ["doctor", "--json", "--device", "cpu"], env={"ATTN_HAL_PROVIDERS": "triton"}).stdout
+    )
     assert report["devices"][-1]["triton_kernels"].endswith("later than any known: decode differs")
 
 
