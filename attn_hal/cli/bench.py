@@ -11,6 +11,7 @@ from rich.progress import Progress
 
 from attn_hal.bench import Contender, Workload, baselines, load_suite, measure_rates, provider, run_workload
 from attn_hal.bench.chart import check_chart_path, draw_chart
+from attn_hal.bench.compiling import compile_ahead
 from attn_hal.bench.machine import hardware_name, pick_device, usable_providers, versions
 from attn_hal.bench.random_batches import random_batches
 from attn_hal.bench.results import Cell, Report, Row
@@ -104,7 +105,10 @@ def _run(
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     # Refreshed by hand: a thread that redraws would disturb the timing.
     with Progress(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as progress:
-        task = progress.add_task("read and GEMM rates", total=len(workloads))
+        task = progress.add_task("compiling", total=len(workloads))
+        if device.type != "cpu" and any(each.name == "triton" for each in contenders):
+            compile_ahead(workloads, "triton", device, batch_invariant)
+        progress.update(task, description="read and GEMM rates", refresh=True)
         rates = measure_rates(device)
         report = Report(hardware_name(device), versions(device), rates.read_gb_s, rates.gemm_tflop_s, batch_invariant)
         for done, workload in enumerate(workloads):

@@ -19,7 +19,9 @@ from attn_hal.bench import (
     run_workload,
     timing,
 )
+from attn_hal.bench.compiling import compile_ahead
 from attn_hal.bench.suite import BUILT_IN
+from attn_hal.fallbacks.native.attention import AttentionPlanner
 
 SMALL = Workload("small", "kvcache", 40, batch=2, heads=4, kv_heads=2, dim=32)
 SHIPPED = [w for suite in BUILT_IN for kind in ("gpu", "cpu") for w in load_suite(suite, kind).values()]
@@ -125,6 +127,18 @@ def test_the_mode_asked_for_wins_over_the_one_in_force():
     with attn_hal.use(batch_invariant=True):
         row = run_workload(SMALL, [provider("torch", batch_invariant=False)], "cpu", repeats=1)
     assert row.cells["torch"].status == "ok"
+
+
+def test_compiling_ahead_plans_every_row_past_one_that_fails(monkeypatch):
+    planned = set()
+
+    def plan(planner, request):
+        planned.add((request.q.shape[1], planner._invariant))
+        raise RuntimeError("a kernel that does not compile")
+
+    monkeypatch.setattr(AttentionPlanner, "plan", plan)
+    compile_ahead([SMALL, dataclasses.replace(SMALL, heads=6)], "native", torch.device("cpu"), batch_invariant=True)
+    assert planned == {(4, True), (6, True)}
 
 
 def test_rates_follow_from_the_time_taken(monkeypatch):
