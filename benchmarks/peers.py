@@ -1,11 +1,13 @@
-"""`attn-hal bench` with the real FlashAttention 3 and FlashMLA beside our providers. Needs a Hopper GPU.
+"""`attn-hal bench` with the real FlashAttention 3, FlashMLA and FlashInfer beside our providers.
 
     python benchmarks/peers.py FOLDER [the options of attn-hal bench]
 
-FOLDER holds, at any depth, the three binaries of vLLM's wheel that docs/benchmarks.md names.
+FOLDER holds, at any depth, the three binaries of vLLM's wheel that docs/benchmarks.md names. FlashInfer takes part if
+it can be imported. It all needs a Hopper GPU.
 """
 
 import functools
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
@@ -93,11 +95,16 @@ def load_peers(folder: str | Path) -> list[Contender]:
         if path is None:
             raise FileNotFoundError(f"there is no {name}.abi3.so under {folder}")
         torch.ops.load_library(str(path))
-    return [
+    peers = [
         Contender("FA3", fa3, variant="planned beforehand"),
         Contender("FA3", functools.partial(fa3, planned=False), variant="plans in the call"),
         Contender("FlashMLA", flash_mla),
     ]
+    if importlib.util.find_spec("flashinfer"):
+        from flashinfer_peers import PEERS
+
+        peers += PEERS
+    return peers
 
 
 def main() -> None:
