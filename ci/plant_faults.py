@@ -56,7 +56,7 @@ FAULTS = {
     ),
     "native-splits-weighed-alike": Fault(
         "fallbacks/native/csrc/kernel/results.h",
-        "std::exp(part.peak - whole.peak)",
+        "std::exp(own_max - row_max)",
         "1",
         ("tests/safety/test_determinism.py", "-k", "native"),
     ),

@@ -21,6 +21,8 @@ SCHEDULED = {
     "keys-scores-far-below-zero": replace(LONG, score_offset=-1e6, dtype=torch.float32),
     "keys-fp8-odd-head": replace(LONG, dim=72, dim_v=40, cache_dtype=FP8, descales="kv", page_size=3),
     "keys-head-major": replace(LONG, layout="head_major", dtype=torch.float16),
+    "segments": replace(LONG, window=(1500, 0), freed_pages=True, num_splits=1),
+    "rows-and-segments": replace(LONG, q_lens=(40, 1, 3), k_lens=(2070, 1, 1025), dim=72, num_splits=1),
     "uneven-heads": replace(LONG, heads=35, kv_heads=35, k_lens=(900, 1, 70)),
     "verify": replace(LONG, q_lens=(3, 1, 5), softcap=5.0),
     "rows": replace(PREFILL, q_lens=(600, 9), k_lens=(700, 9), heads=3, kv_heads=1),

@@ -105,7 +105,8 @@ class Attention {
     for (int64_t row = 0; row < rows; ++row) {
       float* const scores = space_.scores + row * score_stride;
       softmax.rewrite(scores, space_.qv_scores + (softmax.two_parts() ? row * score_stride : 0), count);
-      softmax.apply_mask(scores, count, {visible[row].begin - origin, std::min(visible[row].end - origin, seen_end - begin)});
+      const Span seen{visible[row].begin - origin, std::min(visible[row].end - origin, seen_end - begin)};
+      softmax.apply_mask(scores, count, seen);
       softmax.online_softmax(
           scores, count,
           {space_.row_maxes + slot + row, space_.row_sums + slot + row, acc + row * space_.acc_stride, space_.columns},
@@ -175,8 +176,8 @@ class Attention {
 inline void attend(const Call& call, const Schedule& schedule, const Task& task, char* memory, char* partials) {
   const Workspace workspace(call, schedule, task.tile_keys, memory);
   const bool narrow = task.rows.count <= kNarrowProductRows && task.tile_keys <= kNarrowTileKeys;
-  const bool scores = NarrowProducts::kScoresByGroups || !scores_by_groups(call.kv_format);
-  if (narrow && scores && NarrowProducts::serves(call)) {
+  const bool takes_format = NarrowProducts::kScoresByGroups || !scores_by_groups(call.kv_format);
+  if (narrow && takes_format && NarrowProducts::serves(call)) {
     Attention<NarrowProducts>(call, task, workspace).run(partials);
   } else {
     Attention<PanelProducts>(call, task, workspace).run(partials);

@@ -1,6 +1,6 @@
-// The two products for a few rows on AMX. Panels of a whole tile of keys would overflow L1 and cost more than they do, so
+// The two products for a few rows on AMX. Panels of a whole tile would overflow L1 and cost more than they do, so
 // each small piece is multiplied as soon as it is ready. The scores are computed transposed, with the keys as rows,
-// which is how the cache has them.
+// which is how the cache has them. Terms are added in the order of PanelProducts, which invariant calls rely on.
 #pragma once
 
 #include "product.h"
