@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from attn_hal.hal import guards
 from attn_hal.hal.compiled import dispatch_compiled
-from attn_hal.hal.geometry import Geometry, geometry_of, has_callbacks, size_test
+from attn_hal.hal.geometry import Geometry, geometry_of, size_test
 from attn_hal.hal.ops import OPERATIONS, AnyRequest, Signature, signature_of
 from attn_hal.hal.ops.declaration import Array, Check, fields_of
 from attn_hal.hal.policy import Layer, Policy, current, in_force
@@ -44,15 +44,16 @@ def _kernel_for(request: AnyRequest, policy: Policy) -> Kernel:
     operation = OPERATIONS[request.op]
     check = Check(operation, request)
     try:
-        geometry = geometry_of(check)
+        geometry = policy.fastpath.describe(request) or geometry_of(check)
         if kernel := policy.fastpath.find(geometry):
             return kernel
         alike = policy.layers.get(geometry.layer, ())
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        alike = None
-    if alike is None:
-        operation.validate(request)
-        raise AssertionError("a valid request has no geometry")
+        try:
+            operation.validate(request)
+        except Exception as named:
+            raise named from None
+        raise
     for layer in alike:
         if layer.takes(geometry.sizes) and layer.layout == operation.layout(request):
             operation.limits(check, request)
@@ -60,8 +61,7 @@ def _kernel_for(request: AnyRequest, policy: Policy) -> Kernel:
     else:
         layer = _new_layer(request, geometry, policy)
     kernel = layer.plan(request)
-    if not has_callbacks(check):
-        policy.fastpath.remember(request, geometry, kernel)
+    policy.fastpath.remember(request, geometry, kernel)
     return kernel
 
 

@@ -7,71 +7,58 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn_hal.hal.ops.declaration import Array, Check, Number, Operation, fields_of, has_memory, is_plain
+from attn_hal.hal.ops.declaration import Array, Check, Number, Operation, fields_of, has_memory
 from attn_hal.hal.tensors import extent
 
 
 class Geometry(NamedTuple):
     layer: Hashable  # options, and each tensor's type, device and rank
     sizes: tuple[int, ...]  # 0, and then every tensor's shape
-    rest: Hashable  # strides, alignment, and the options that change with the lengths
+    # Strides, alignment, and the options that change with the lengths. None if Python is not to remember its kernel.
+    rest: Hashable = None
 
 
 class _Positions(NamedTuple):
     tensors: Callable[[Any], tuple[Any, ...]]
     options: Callable[[Any], tuple[Any, ...]]
     per_step: list[tuple[int, str, Number]]
-    opaque: list[int]
+    callbacks: list[int]
 
 
 @functools.cache
 def _positions(operation: Operation) -> _Positions:
-    fields = [(position, name, field) for position, (name, field) in enumerate(fields_of(operation.request).items())]
+    fields = [(position, *each) for position, each in enumerate(fields_of(operation.request).items())]
     tensors = [position for position, _, field in fields if isinstance(field, Array)]
     per_step = [(position, name, each) for position, name, each in fields if isinstance(each, Number) and each.per_step]
-    opaque = [position for position, _, field in fields if field.schema is None]
-    options = sorted({*range(len(fields))} - {*tensors, *opaque, *(each[0] for each in per_step)})
-    return _Positions(itemgetter(*tensors), itemgetter(*options, options[0]), per_step, opaque)  # Two make a tuple.
+    callbacks = [position for position, _, field in fields if field.schema is None]
+    options = sorted({*range(len(fields))} - {*tensors, *callbacks, *(each[0] for each in per_step)})
+    return _Positions(itemgetter(*tensors), itemgetter(*options), per_step, callbacks)
 
 
 def geometry_of(check: Check) -> Geometry:
     """As hal/fastpath/csrc/table.h. It may raise anything for a request that validation would turn away."""
-    request = check.request
-    positions, tracks_gradients = _positions(check.operation), torch.is_grad_enabled()
-    options = positions.options(request)
-    layer: list[Any] = [options, *map(type, options)]  # 1.0 equals 1, but is no int.
-    sizes: tuple[int, ...] = (0,)
-    rest: list[Any] = []
+    request, positions, tracks_gradients = check.request, _positions(check.operation), torch.is_grad_enabled()
+    layer: list[Any] = [positions.options(request), *map(type, request)]
+    sizes, rest = [0], list[Any]()
     for tensor in positions.tensors(request):
-        if tensor is None:
-            layer.append(None)
-            continue
-        if not is_plain(type(tensor)) or tensor.is_neg() or (tracks_gradients and tensor.requires_grad):
-            raise TypeError("not a plain tensor")
-        if not has_memory(tensor):
-            raise ValueError("no memory")
-        shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
-        rank = len(strides)
-        layer += dtype, tensor.device, rank, not rank or strides[-1] == 1 or shape[-1] == 1
-        sizes += tuple(shape)
-        rest.append(strides)
-        if rank > 2:  # Kernels move these in 16-byte pieces where they can.
-            rest.append(tensor.data_ptr() % 16)
-        elif rank == 2 and dtype is torch.int32 and not tensor.is_cpu and (shape[0] <= 1 or strides[0] > shape[1]):
-            rest.append(extent(tensor))  # The end of a page table's storage bounds its last row.
+        if tensor is not None:
+            shape, strides, dtype, rank = tensor.shape, tensor.stride(), tensor.dtype, tensor.ndim
+            if tensor.is_neg() or (tracks_gradients and tensor.requires_grad) or not has_memory(tensor):
+                raise ValueError("no kernel can read this tensor")
+            layer += dtype, tensor.device, rank, not rank or strides[-1] == 1 or shape[-1] == 1
+            sizes += shape
+            rest.append(strides)
+            if rank > 2:  # Kernels move these in 16-byte pieces where they can.
+                rest.append(tensor.data_ptr() % 16)
+            elif rank == 2 and dtype is torch.int32 and not tensor.is_cpu and (shape[0] <= 1 or strides[0] > shape[1]):
+                rest.append(extent(tensor))  # The end of a page table's storage bounds its last row.
     for position, name, field in positions.per_step:
-        value = request[position]
-        layer.append(value is None)
-        if value is not None:
+        if (value := request[position]) is not None:
             field.check(check, name, value)
             rest.append(field.unread or value)
-    layer += [request[position] is None for position in positions.opaque]
-    return Geometry(tuple(layer), sizes, tuple(rest))
-
-
-def has_callbacks(check: Check) -> bool:
-    """Whether it holds something that no key tells apart, so that its kernel must not be remembered."""
-    return any([check.request[position] is not None for position in _positions(check.operation).opaque])
+    # No key tells callbacks apart, and a kernel that was planned with them would keep the caller's tensors alive.
+    has_callbacks = any([request[position] is not None for position in positions.callbacks])
+    return Geometry(tuple(layer), tuple(sizes), None if has_callbacks else tuple(rest))
 
 
 def size_test(check: Check, example: tuple[int, ...]) -> Callable[[tuple[int, ...]], bool]:

@@ -376,14 +376,17 @@ def _facts(request: Request) -> dict[str, Any]:
 
 def _layout(request: Request) -> dict[str, Any]:
     shape, table, indices, batch = request.query.shape, request.page_table, request.indices, request.batch
-    aligned, contiguous, fewest, widest, step = True, True, 1, 0, 0
+    empty = (table is not None and not table.numel()) or (indices is not None and not indices.numel())
+    aligned, contiguous, wide_offsets, wide_strides = True, True, False, False
     for tensor, is_cache in ((request.q, False), (request.qv, False), (request.k, True), (request.v, True)):
         if tensor is not None:
             strides, elements = tensor.stride(), span(tensor)
             if (tensor.data_ptr() | math.gcd(*strides[:-1]) * tensor.itemsize) % 16:
                 aligned &= is_aligned(tensor)
             contiguous &= not is_cache or tensor.is_contiguous()
-            fewest, widest, step = min(fewest, elements), max(widest, elements), max(step, *strides)
+            empty |= not elements
+            wide_offsets |= elements > 2**31
+            wide_strides |= max(strides) >= 2**31
     queries = shape[1] if len(shape) == 4 else request.max_seqlen_q
     return {
         "single_query": queries is not None and bool(queries <= 1),
@@ -392,11 +395,9 @@ def _layout(request: Request) -> dict[str, Any]:
         "narrow_table": table is not None and table_row_capacity(table) > table.shape[1],
         "large_batch": batch > 4096,
         "huge_batch": batch > 65535,
-        "wide_offsets": widest > 2**31,
-        "wide_strides": step >= 2**31,
-        "empty": not fewest
-        or (table is not None and not table.numel())
-        or (indices is not None and not indices.numel()),
+        "wide_offsets": wide_offsets,
+        "wide_strides": wide_strides,
+        "empty": empty,
     }
 
 

@@ -53,7 +53,8 @@ class Array(Field):
         if value.layout != torch.strided or value.is_nested:
             check.fail(name, "is sparse or nested, expected a dense tensor", TypeError)
         # Kernels read a tensor's memory as it is: a fake or wrapped one has none, and a lazy sign is not in it.
-        if not is_plain(type(value)) or value.is_neg() or torch._C._functorch.is_functorch_wrapped_tensor(value):
+        plain = type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        if not plain or value.is_neg() or torch._C._functorch.is_functorch_wrapped_tensor(value):
             kind = "lazily negated" if value.is_neg() else f"a {type(value).__name__} that stands for another"
             check.fail(name, f"is {kind}, expected a tensor that holds its own values", TypeError)
         if not has_memory(value):
@@ -63,10 +64,6 @@ class Array(Field):
             check.fail(name, f"is on {value.device}, expected {device} like {check.operation.name_of(first)}")
         if value.requires_grad and torch.is_grad_enabled():
             check.refuse_gradient(name)
-
-
-def is_plain(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def has_memory(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 from attn_hal.hal.fastpath.extension import _load, load
 from attn_hal.hal.fastpath.table import FastPath
+from attn_hal.hal.geometry import Geometry
 from attn_hal.hal.request import Op, Request
 
 pytestmark = pytest.mark.usefixtures("extension")
@@ -28,8 +29,9 @@ def _request(device="cpu", **changes):
 
 def _remembers(fastpath, request, kernel):
     """Whether C++ takes it."""
-    fastpath.remember(request, "its geometry", kernel)
-    return fastpath.find("its geometry") is None
+    geometry = Geometry("its layer", (0,), "the rest")
+    fastpath.remember(request, geometry, kernel)
+    return fastpath.find(geometry) is None
 
 
 def _knowing(request):

@@ -5,7 +5,7 @@ namespace attn_hal {
 namespace {
 
 // Raised with each change to what Python passes here, so that a stale build is not used.
-constexpr int kInterface = 3;
+constexpr int kInterface = 4;
 
 // Takes a function from a symbol's name to its address, the two offsets, two tensor types, and a tensor of each dtype.
 PyObject* connect(PyObject*, PyObject* given) {
@@ -54,6 +54,10 @@ PyObject* serve(PyObject* self, PyObject* request) {
   return guarded([&] { return Boxed<Table>::of(self).serve(request); });
 }
 
+PyObject* layer_of(PyObject* self, PyObject* request) {
+  return guarded([&] { return Boxed<Table>::of(self).layer_of(request); });
+}
+
 PyObject* remember(PyObject* self, PyObject* arguments) {
   PyObject *request, *kernel;
   if (!PyArg_UnpackTuple(arguments, "remember", 2, 2, &request, &kernel)) return nullptr;
@@ -67,7 +71,10 @@ PyObject* run(PyObject* self, PyObject* arguments, PyObject*) {
 }
 
 PyMethodDef functions[] = {{"connect", connect, METH_VARARGS, nullptr}, {}};
-PyMethodDef table_methods[] = {{"serve", serve, METH_O, nullptr}, {"remember", remember, METH_VARARGS, nullptr}, {}};
+PyMethodDef table_methods[] = {{"serve", serve, METH_O, nullptr},
+                               {"layer_of", layer_of, METH_O, nullptr},
+                               {"remember", remember, METH_VARARGS, nullptr},
+                               {}};
 PyMethodDef runner_methods[] = {{}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_extension", nullptr, -1, functions};
 

@@ -14,7 +14,11 @@ class Fingerprint {
  public:
   static constexpr int kMaxFields = 64, kMaxDim = 4;
 
-  void add(uint64_t word) {
+  // Whether a word is fixed for a layer, is the size of an axis, or is neither.
+  enum Role : uint8_t { kLayer, kSize, kRest };
+
+  void add(uint64_t word, Role role) {
+    roles_[size_] = role;
     words_[size_++] = word;
     sum_ += word;
     sum_of_sums_ += sum_;
@@ -24,16 +28,28 @@ class Fingerprint {
   const uint64_t* begin() const { return words_; }
   const uint64_t* end() const { return words_ + size_; }
 
+  std::vector<uint64_t> words(Role role) const {
+    std::vector<uint64_t> chosen;
+    chosen.reserve(size_);
+    for (int i = 0; i < size_; ++i) {
+      if (roles_[i] == role) chosen.push_back(words_[i]);
+    }
+    return chosen;
+  }
+
  private:
-  uint64_t words_[kMaxFields * (2 * kMaxDim + 6)], sum_ = 0, sum_of_sums_ = 0;
+  static constexpr int kMaxWords = 1 + kMaxFields * (2 * kMaxDim + 4);
+  uint64_t words_[kMaxWords], sum_ = 0, sum_of_sums_ = 0;
+  Role roles_[kMaxWords];
   int size_ = 0;
 };
 
 class Table {
  public:
-  // A bit for each position that holds a length which no kernel reads, and the most requests to remember.
+  // A bit for each position that holds a length, a bit for each of those that no kernel reads, and the most requests
+  // to remember.
   explicit Table(const std::vector<Object>& arguments)
-      : unread_(arguments.at(0).integer()), capacity_(arguments.at(1).integer()) {
+      : per_step_(arguments.at(0).integer()), unread_(arguments.at(1).integer()), capacity_(arguments.at(2).integer()) {
     require_connection();
   }
 
@@ -45,6 +61,20 @@ class Table {
     const Object kernel = entry->kernel;  // Another thread may clear the table while it runs.
     if (Py_TYPE(kernel.get()) == Boxed<Runner>::type) return Boxed<Runner>::of(kernel.get()).run(request);
     return kernel(request);
+  }
+
+  // The layer's key, and 0 followed by every tensor's shape. None if the request holds something that only Python can
+  // compare, or something that validation may turn away whatever the layer.
+  Object layer_of(PyObject* request) const {
+    Fingerprint print;
+    if (!describe(request, print)) return Object::share(Py_None);
+    const std::vector<uint64_t> layer = print.words(Fingerprint::kLayer), sizes = print.words(Fingerprint::kSize);
+    Object shapes = Object::steal(PyTuple_New(sizes.size() + 1));
+    for (size_t i = 0; i <= sizes.size(); ++i) {
+      PyTuple_SetItem(shapes.get(), i, Object::steal(PyLong_FromLongLong(i ? sizes[i - 1] : 0)).release());
+    }
+    const Py_ssize_t bytes = layer.size() * sizeof(uint64_t);
+    return Object::steal(Py_BuildValue("y#O", reinterpret_cast<const char*>(layer.data()), bytes, shapes.get()));
   }
 
   // The request must have been validated. False if it holds something that only Python can compare.
@@ -95,6 +125,7 @@ class Table {
 
   bool describe(PyObject* request, Fingerprint& print) const {
     if (!is_request(request)) return false;
+    print.add(reinterpret_cast<uintptr_t>(Py_TYPE(request)), Fingerprint::kLayer);
     const bool tracks_gradients = torch->grad_is_enabled();
     for (Py_ssize_t position = 0, fields = PyTuple_Size(request); position < fields; ++position) {
       PyObject* const field = PyTuple_GetItem(request, position);
@@ -122,7 +153,6 @@ class Table {
       int overflow;
       kind = kInteger, value = PyLong_AsLongLongAndOverflow(option, &overflow);
       if (overflow) return false;
-      if (unread_ >> position & 1 && value <= INT32_MAX) value = 0;
     } else if (PyBool_Check(option)) {
       value = option == Py_True;
     } else if (PyFloat_Check(option)) {
@@ -134,8 +164,10 @@ class Table {
     } else {
       return false;
     }
-    print.add(position << 2 | kind);
-    print.add(value);
+    const bool is_length = per_step_ >> position & 1;
+    if (is_length && (kind != kInteger || value > INT32_MAX)) return false;
+    print.add(position << 2 | kind, Fingerprint::kLayer);
+    if (!(unread_ >> position & 1)) print.add(value, is_length ? Fingerprint::kRest : Fingerprint::kLayer);
     return true;
   }
 
@@ -145,26 +177,28 @@ class Table {
     const int64_t dim = ask(torch->dim, tensor);
     void* address;
     if (dim > Fingerprint::kMaxDim || torch->data_ptr(tensor, &address)) return false;
-    const uint64_t misalignment = dim > 2 ? reinterpret_cast<uintptr_t>(address) & 15 : 0;
     const int32_t device = ask(torch->device_type, tensor), dtype = ask(torch->dtype, tensor);
-    print.add(dim << 16 | misalignment << 12 | (address == nullptr) << 11 | position << 2 | kTensor);
-    print.add(uint64_t{static_cast<uint32_t>(ask(torch->device_index, tensor))} << 32 | device << 16 | dtype);
+    const uint64_t device_index = static_cast<uint32_t>(ask(torch->device_index, tensor));
     const int64_t *const sizes = ask(torch->sizes, tensor), *const strides = ask(torch->strides, tensor);
+    const bool unit_rows = dim == 0 || strides[dim - 1] == 1 || sizes[dim - 1] == 1;
+    print.add(dim << 16 | unit_rows << 12 | (address == nullptr) << 11 | position << 2 | kTensor, Fingerprint::kLayer);
+    print.add(device_index << 32 | device << 16 | dtype, Fingerprint::kLayer);
+    if (dim > 2) print.add(reinterpret_cast<uintptr_t>(address) & 15, Fingerprint::kRest);
     int64_t span = 1;
     bool empty = false;
     for (int64_t axis = 0; axis < dim; ++axis) {
-      print.add(sizes[axis]), print.add(strides[axis]);
+      print.add(sizes[axis], Fingerprint::kSize), print.add(strides[axis], Fingerprint::kRest);
       span += (sizes[axis] - 1) * strides[axis], empty |= sizes[axis] == 0;
     }
     const int64_t stored = ask(torch->storage_bytes, tensor) / torch->element_size(dtype);
     const int64_t extent = stored - ask(torch->storage_offset, tensor);
     if (dim == 2 && dtype == torch->int32 && device != torch->cpu && (sizes[0] <= 1 || strides[0] > sizes[1])) {
-      print.add(extent);  // The end of a page table's storage bounds its last row.
+      print.add(extent, Fingerprint::kRest);  // The end of a page table's storage bounds its last row.
     }
     return empty || span <= extent;  // Its storage may have been resized.
   }
 
-  const uint64_t unread_;
+  const uint64_t per_step_, unread_;
   const size_t capacity_;
   std::vector<uint64_t> dense_keys_;  // Those of the tensors that have passed validation.
   std::unordered_multimap<uint64_t, Entry> entries_;
