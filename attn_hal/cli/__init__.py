@@ -1,10 +1,12 @@
 """The `attn-hal` command. Each subcommand is a function in the module of its name."""
 
 import importlib
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+
+from attn_hal import __version__
 
 _SUMMARIES = {
     "doctor": "Show the devices, the providers, and who serves each typical call.",
@@ -35,6 +37,19 @@ app = typer.Typer(
 )
 for _name, _summary in _SUMMARIES.items():
     app.command(_name, help=_summary)(lambda: None)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"attn-hal {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """`attn-hal doctor` and `attn-hal check`."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -32,6 +33,11 @@ def test_help_lists_the_commands_without_importing_torch():
     assert result.returncode == 0
     assert all(name in result.stdout for name in ("doctor", "check", "bench", "run"))
     assert " torch\n" not in result.stderr
+
+
+def test_version():
+    result = invoke("--version")
+    assert (result.exit_code, result.stdout) == (0, f"attn-hal {importlib.metadata.version('attn-hal')}\n")
 
 
 @pytest.mark.parametrize(
