@@ -10,13 +10,12 @@ from torch import Tensor
 
 from attn_hal import flash_attn, flash_mla
 from attn_hal.fallbacks.triton.parallel import side_by_side
-from attn_hal.hal import registry
 from attn_hal.hal.dispatch import request_of
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.policy import current
-from attn_hal.hal.provider import Kernel, Planner, Provider
+from attn_hal.hal.provider import Kernel, Planner
 from attn_hal.hal.request import FP8_DTYPES, PACKED_LATENT, PACKED_ROPE, PACKED_TOKEN_BYTES
-from attn_hal.hal.resolver import choose, refusals_of
+from attn_hal.hal.resolver import choose, takers
 from attn_hal.merge import merge_state, merge_state_v2
 
 _BATCH = 2
@@ -144,9 +143,4 @@ def _all_takers(call: "functools.partial[Any]") -> Iterator[tuple[Kernel | Plann
     request, signature = request_of(call)
     policy = current.get()
     choose(signature, policy)
-    named = policy.named(signature.op)
-    for name in named or registry.default_order():
-        if name not in policy.disabled and not refusals_of(name, signature, bool(named)):
-            provider = registry.load(name)
-            assert isinstance(provider, Provider)
-            yield provider.bind(signature), request
+    return ((bound, request) for bound in takers(signature, policy))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
     _is_tracing,
@@ -15,7 +14,7 @@ from torch._C import (
 from attn_hal.hal import registry
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.indices import check_indices
-from attn_hal.hal.ops import OPERATIONS, AnyRequest, Op, Request, Signature
+from attn_hal.hal.ops import OPERATIONS, AnyRequest, MergeRequest, Op, Request, Signature
 from attn_hal.hal.ops.declaration import Array, Check, Number, Operation, fields_of
 from attn_hal.hal.policy import Choice
 from attn_hal.hal.provider import Kernel, Planner, Provider
@@ -89,6 +88,8 @@ def _checking_indices(kernel: Kernel) -> Kernel:
 def _checking_results(kernel: Kernel, provider: str, operation: Operation) -> Kernel:
     def checked(request: AnyRequest) -> tuple[Any, ...]:
         results, wanted = kernel(request), operation.results(request)
+        if results is None and isinstance(request, MergeRequest):  # It has written its outputs.
+            return request.v_merged, request.s_merged
         found = [getattr(each, "shape", each) for each in results] if isinstance(results, tuple | list) else None
         if found is None or found[: len(wanted)] != [shape for shape, _ in wanted.values()]:
             expected = ", ".join(f"{name} of shape {tuple(shape)}" for name, (shape, _) in wanted.items())
@@ -135,7 +136,7 @@ class _Writes:
         self._positions = [request._fields.index(name) for name in check.tensors]
 
     def guarding(self, kernel: Kernel, request: AnyRequest) -> Kernel:
-        positions, fills_out = self._positions, self._results == ["out"]
+        positions, given = self._positions, [request._fields.index(name) for name in self._results]
         tensors: list[Any] = [request[position] for position in positions]
         lengths = [0 if tensor.is_meta else span(tensor) * tensor.itemsize for tensor in tensors]
         # A merge may write each element over the one that it has just read.
@@ -149,16 +150,18 @@ class _Writes:
                 if -lengths[read] < distance < lengths[written] and (distance or not may_coincide):
                     return self._through_copies(request)
             results = kernel(request)
-            if fills_out and results[0] is not request.out:
-                return request.out.copy_(results[0]), *results[1:]
+            for index, position in enumerate(given):
+                if results[index] is not request[position]:
+                    return self._filled(request, results)
             return results
 
         return guarded
 
     def _through_copies(self, request: Any) -> tuple[Any, ...]:
-        given: list[Tensor] = [getattr(request, name) for name in self._results]
-        fresh = {name: tensor.new_empty(tensor.shape) for name, tensor in zip(self._results, given, strict=True)}
-        results = self._serve(
-            request._replace(**fresh, **{name: getattr(request, name).clone() for name in self._copied})
-        )
-        return *(tensor.copy_(result) for tensor, result in zip(given, results, strict=False)), *results[len(given) :]
+        apart = {name: (like := getattr(request, name)).new_empty(like.shape) for name in self._results}
+        apart |= {name: getattr(request, name).clone() for name in self._copied}
+        return self._filled(request, self._serve(request._replace(**apart)))
+
+    def _filled(self, request: Any, results: tuple[Any, ...]) -> tuple[Any, ...]:
+        filled = [getattr(request, name).copy_(result) for name, result in zip(self._results, results, strict=False)]
+        return *filled, *results[len(filled) :]

@@ -1,6 +1,7 @@
 """Chooses the first provider with nothing against a signature."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,18 +83,29 @@ def _bind(name: str, signature: Signature) -> Kernel | Planner:
     return bound
 
 
-def _search(signature: Signature, policy: Policy) -> tuple[Explanation, Kernel | Planner | None]:
-    """A plug-in is bound here, so that one whose `bind` fails is passed over."""
+def _answers(signature: Signature, policy: Policy) -> Iterator[tuple[str, list[str], Kernel | Planner | None]]:
+    """Each provider in order, with its refusals. A plug-in is bound here, so that it is passed over if that fails."""
     named = policy.named(signature.op)
-    refusals: dict[str, list[str]] = {}
     for name in named or registry.default_order():
-        reasons = [DISABLED] if name in policy.disabled else refusals_of(name, signature, bool(named))
-        if not reasons:
+        reasons, bound = [DISABLED] if name in policy.disabled else refusals_of(name, signature, bool(named)), None
+        if not reasons and registry.is_plug_in(name):
             try:
-                bound = _bind(name, signature) if registry.is_plug_in(name) else None
-                return Explanation(signature, name, refusals), bound
+                bound = _bind(name, signature)
             except (Exception, SystemExit) as error:
                 reasons = [_failure(error)]
+        yield name, reasons, bound
+
+
+def takers(signature: Signature, policy: Policy) -> Iterator[Kernel | Planner]:
+    """What each provider that would serve a signature has bound for it."""
+    return (bound or _bind(name, signature) for name, reasons, bound in _answers(signature, policy) if not reasons)
+
+
+def _search(signature: Signature, policy: Policy) -> tuple[Explanation, Kernel | Planner | None]:
+    refusals: dict[str, list[str]] = {}
+    for name, reasons, bound in _answers(signature, policy):
+        if not reasons:
+            return Explanation(signature, name, refusals), bound
         refusals[name] = reasons
     return Explanation(signature, None, refusals), None
 

@@ -108,7 +108,7 @@ def flash_mla_with_kvcache(
         keywords = {"attn_sink": attn_sink, "topk_length": topk_length, "out": out, "kv_format": kv_format}
         return flash_mla_with_kvcache(
             q, k_cache, block_table, cache_seqlens, head_dim_v, None, None, softmax_scale, causal,
-            **{**keywords, "enable_batch_invariant": enable_batch_invariant, **extra, **named},
+            **_given(named), **_given({**keywords, "enable_batch_invariant": enable_batch_invariant}), **extra,
         )  # fmt: skip
     if type(is_fp8_kvcache) is not bool and isinstance(is_fp8_kvcache, Tensor):  # Asking Tensor is slow.
         raise TypeError("is_fp8_kvcache is a tensor, expected a bool")
@@ -135,9 +135,13 @@ def _in_deepseeks_order(*values: Any) -> dict[str, Any]:
             f"flash_mla_with_kvcache() got {9 + len(values)} positional arguments in no order that it knows"
         )
     named = dict(zip(names[1:], values[1:], strict=False))
-    if named["indices"] is None:  # Then what stands in the thirteenth place was given by keyword.
+    if named["indices"] is None and len(values) == 4:  # Then what stands in the thirteenth place was given by keyword.
         named["indices"], named["extra_k_cache"] = named["extra_k_cache"], None
-    return {name: value for name, value in named.items() if value is not None and value is not False}
+    return named
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None and value is not False}
 
 
 def flash_mla_with_kvcache_fp8(

@@ -1,5 +1,6 @@
 """Each adapter on a stand-in for each release of its package: right or refused always, and never idle."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -97,6 +98,30 @@ def test_fa4_gets_the_score_mod_and_its_tensors(release, name):
     with attn_hal.use(release(name)):
         doubled = call.replace(score_mod=lambda scores, aux: scores * aux[0], aux_tensors=[torch.tensor(2.0)]).run()
         torch.testing.assert_close(doubled, verify(call.replace(softmax_scale=0.2)))
+
+
+@pytest.mark.parametrize("name", ["vllm-0.35", "sgl-kernel-sm90", "fa2-cuda", "fa4"])
+def test_num_splits_of_1_reaches_the_vendors_kernel(release, name):
+    call, seen = _ALL["batched-page-256" if name == "fa2-cuda" else "decode-paged"].spec.build(), []
+
+    def watch(frame, event, _):
+        if event == "call" and "stand_ins" in frame.f_code.co_filename and "num_splits" in frame.f_locals:
+            seen.append(frame.f_locals["num_splits"])
+
+    with attn_hal.use(release(name)):
+        verify(call)
+        sys.setprofile(watch)
+        try:
+            call.replace(num_splits=1).run()
+        finally:
+            sys.setprofile(None)
+    assert set(seen) == {1}
+
+
+@pytest.mark.parametrize("name", ["vllm-sm80", "sgl-amx-1.0.1", "ipex-cpu"])
+def test_a_kernel_that_takes_no_num_splits_refuses_1(release, name):
+    with attn_hal.use(release(name)), pytest.raises(attn_hal.UnsupportedError, match="num_splits=1"):
+        DECODE.build().replace(num_splits=1).run()
 
 
 def test_fa3_refuses_the_score_mod_that_it_would_drop(release):

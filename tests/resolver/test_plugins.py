@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import attn_hal
-from attn_hal.conformance import verify
+from attn_hal.cli import app
+from attn_hal.conformance import Merge, verify
 from attn_hal.conformance.cases import PREFILL
 from attn_hal.hal import registry
 from tests.resolver import toy
@@ -87,3 +89,71 @@ def test_none_can_take_a_built_in_name(process):
     with pytest.warns(UserWarning, match="'torch' is taken"), attn_hal.use("torch"):
         verify(PREFILL.build())
     assert not kernels.RUN
+
+
+@pytest.mark.parametrize("results", ["attend(request)[0]", "attend(request)[0], None", "attend(request)[::-1]", "None"])
+def test_results_of_another_form_name_the_plug_in(process, results):
+    toy.install(process, acme=f"def kernel(self, request):\n    return {results}")
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"The plug-in acme returned .*expected a tuple that begins with out"):
+            PREFILL.build().run()
+
+
+@pytest.mark.parametrize("body", ["raise OSError('no kernel image')", "return 'no kernel image'"])
+def test_one_that_cannot_bind_is_passed_over(process, body):
+    toy.install(process, acme=f"def bind(self, signature):\n    {body}")
+    assert "no kernel image" in explained().refusals["acme"][0]
+    verify(PREFILL.build())
+    attn_hal.warmup(heads=4, kv_heads=2, head_size=64, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("method", "returned", "reason"),
+    [
+        ("unavailable", "OSError('no driver')", "no driver"),
+        ("unavailable", "True", "True"),
+        ("refusals", "[64]", "64"),
+        ("refusals", "'too wide'", "too wide"),
+    ],
+)
+def test_a_reason_that_is_no_string_is_still_a_reason(process, method, returned, reason):
+    body = f"def {method}(self, _):\n    return {returned}\ndef version(self):\n    raise OSError"
+    toy.install(process, acme=body)
+    assert explained().refusals["acme"] == [reason]
+    assert reason in CliRunner().invoke(app, ["doctor"], env={"COLUMNS": "200"}, catch_exceptions=False).stdout
+
+
+def test_a_plan_is_never_given_another_hint_than_it_was_made_for(process):
+    body = """
+    def bind(self, signature):
+        from attn_hal.plugin import Planner
+
+        class Baking(Planner):
+            def plan(self, request):
+                hint = request.max_seqlen_k
+                return lambda request: RUN.append(hint) or attend(request)
+
+        return Baking()
+    """
+    kernels, call = toy.install(process, acme=body), PREFILL.build()
+    for hint in (100, 100, 200, 100):
+        call.replace(max_seqlen_k=hint).run()
+    assert kernels.RUN == [100, 100, 200, 100]
+
+
+@pytest.mark.parametrize("last", ["merge(request)", "return merge(request._replace(v_merged=request.v_a.clone()))"])
+def test_a_merge_reaches_the_callers_tensors_once(process, last):
+    body = f"""
+    ops = frozenset({{Op.MERGE}})
+    features = frozenset(Feature)
+    def refusals(self, signature):
+        return []
+    def kernel(self, request):
+        from attn_hal.fallbacks.reference.merge import merge
+        RUN.append(request.op)
+        {last}
+    """
+    kernels = toy.install(process, acme=body)
+    for _ in range(2):
+        verify(Merge().build())
+    assert len(kernels.RUN) == 2
