@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn_hal.hal.ops.declaration import Array, Check, Number, Operation, fields_of, has_memory
+from attn_hal.hal.ops.declaration import Array, Check, Number, Operation, fields_of, has_memory, is_plain
 from attn_hal.hal.tensors import extent
 
 
@@ -43,7 +43,7 @@ def geometry_of(check: Check) -> Geometry:
     for tensor in positions.tensors(request):
         if tensor is not None:
             shape, strides, dtype, rank = tensor.shape, tensor.stride(), tensor.dtype, tensor.ndim
-            if tensor.is_neg() or (tracks_gradients and tensor.requires_grad) or not has_memory(tensor):
+            if not is_plain(tensor) or (tracks_gradients and tensor.requires_grad) or not has_memory(tensor):
                 raise ValueError("no kernel can read this tensor")
             layer += dtype, tensor.device, rank, not rank or strides[-1] == 1 or shape[-1] == 1
             sizes += shape

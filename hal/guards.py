@@ -27,18 +27,14 @@ _MODES = torch._C._TorchDispatchModeKey
 
 def refuse_tracers(request: AnyRequest) -> None:
     """These see only torch's own ops: a graph would return uninitialised memory, and a result would have none."""
-    if not (
-        _is_tracing()
-        or _len_torch_dispatch_stack()
-        or _len_torch_function_stack()
-        or _are_functorch_transforms_active()
-    ):
+    # Most calls are under no mode at all, which is quick to ask.
+    before_dispatch = _len_torch_function_stack() and torch._ops._get_dispatch_mode_pre_dispatch(_MODES.PROXY)
+    if not (before_dispatch or _is_tracing() or _len_torch_dispatch_stack() or _are_functorch_transforms_active()):
         return
     transforms = {each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()} - {"Vmap"}
     tracers = {
         "torch.jit.trace": _is_tracing(),
-        "make_fx": torch._C._get_dispatch_mode(_MODES.PROXY)
-        or torch._ops._get_dispatch_mode_pre_dispatch(_MODES.PROXY),
+        "make_fx": before_dispatch or torch._C._get_dispatch_mode(_MODES.PROXY),
         "FakeTensorMode": torch._C._get_dispatch_mode(_MODES.FAKE),
         "functionalize": torch._C._get_dispatch_mode(_MODES.FUNCTIONAL) or "Functionalize" in transforms,
         "torch.func": transforms,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.hal.errors import warn_caller
-from attn_hal.hal.formats import CacheFormat, format_of
+from attn_hal.hal.formats import V32, CacheFormat, format_of
 from attn_hal.hal.ops.declaration import (
     MAX_COUNT,
     Array,
@@ -74,6 +74,7 @@ class Feature(str, Enum):
     CONVENTIONS = "an LSE in other conventions than its function's"
 
 
+_FORMAT_FEATURES = {V32: Feature.PACKED_FP8_KV}  # A provider lists each cache format that it can decode.
 _EACH, _OFFSETS = [("batch",)], [("batch + 1",)]
 _DESCALE = Array([("batch", "kv heads"), (1,)], (torch.float32,), (torch.bfloat16, torch.float16), any_strides=True)
 _ROTARY = Array([("positions", "rotary dim / 2")], FLOAT_DTYPES, FP8_DTYPES, feature=Feature.ROTARY)
@@ -350,7 +351,7 @@ def _facts(request: Request) -> dict[str, Any]:
         Feature.ONLY_QV: request.q is None,
         Feature.FP8_Q: query.dtype in FP8_DTYPES,
         Feature.FP8_KV: cache.dtype in FP8_DTYPES and not packed,
-        Feature.PACKED_FP8_KV: packed,
+        **({_FORMAT_FEATURES[packed]: True} if packed else {}),
         Feature.CONVENTIONS: (request.empty_lse, request.sinks_in_lse) != usual,
     }
     return {

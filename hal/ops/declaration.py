@@ -52,9 +52,7 @@ class Array(Field):
             check.fail(name, f"is of type {type(value).__name__}, expected a tensor", TypeError)
         if value.layout != torch.strided or value.is_nested:
             check.fail(name, "is sparse or nested, expected a dense tensor", TypeError)
-        # Kernels read a tensor's memory as it is: a fake or wrapped one has none, and a lazy sign is not in it.
-        plain = type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
-        if not plain or value.is_neg() or torch._C._functorch.is_functorch_wrapped_tensor(value):
+        if not is_plain(value) or torch._C._functorch.is_functorch_wrapped_tensor(value):
             kind = "lazily negated" if value.is_neg() else f"a {type(value).__name__} that stands for another"
             check.fail(name, f"is {kind}, expected a tensor that holds its own values", TypeError)
         if not has_memory(value):
@@ -64,6 +62,11 @@ class Array(Field):
             check.fail(name, f"is on {value.device}, expected {device} like {check.operation.name_of(first)}")
         if value.requires_grad and torch.is_grad_enabled():
             check.refuse_gradient(name)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Kernels read a tensor's memory as it is: a fake one has none, and a lazy sign is not in it."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_neg()
 
 
 def has_memory(tensor: Tensor) -> bool:
