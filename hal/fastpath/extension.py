@@ -46,8 +46,8 @@ def _load() -> ModuleType | str:
         return f"its C++ extension was not built, or does not load ({error}): {_REBUILD}"
     if module.INTERFACE != _INTERFACE:
         return f"its C++ extension was built from another version of attn-hal: {_REBUILD}"
-    if torch.__version__ < "2.10":
-        return "needs torch 2.10 or later"
+    if torch.__version__ < "2.8":
+        return "needs torch 2.8 or later"
     try:
         # The first call may come under any mode, and the samples must be plain tensors.
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():

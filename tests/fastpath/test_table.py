@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # FakeTensorMode imports it, which several threads can't do at once.
 from torch._subclasses import FakeTensorMode
 
 from attn_hal.hal.fastpath.extension import _load, load
