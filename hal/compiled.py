@@ -12,14 +12,13 @@ from torch import Tensor
 
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.ops import OPERATIONS, MergeRequest, Op, Request
-from attn_hal.hal.ops.declaration import Array, Check, Number, fields_of
+from attn_hal.hal.ops.declaration import Array, Check, fields_of
 
 _library = torch.library.Library("attn_hal", "DEF")
 _PLAIN = (int, float, torch.SymInt, torch.SymFloat)
 _MOST_RESULTS = 3  # An op has a fixed number, so empty tensors make up for those not asked for.
 # Plain lists, which the compiler can read while it traces.
 _SCHEMAS = {kind.__name__: {n: each.schema for n, each in fields_of(kind).items()} for kind in (Request, MergeRequest)}
-_NUMBERS = [name for name, field in fields_of(Request).items() if isinstance(field, Number)]
 
 
 def dispatch_compiled(request: Any) -> tuple[Any, ...]:
@@ -31,9 +30,11 @@ def dispatch_compiled(request: Any) -> tuple[Any, ...]:
             if value is not None:
                 raise UnsupportedError(f"{name} can't be part of a torch.compile graph: expected None")
             continue
-        if name in _NUMBERS and not isinstance(value, _PLAIN) and hasattr(value, "ndim"):
+        if name == "head_dim_v" and value is not None and not isinstance(value, _PLAIN):
+            value = torch.as_tensor(value).item()  # The result's shape rests on it.
+        elif schema in ("float", "SymInt", "bool") and value is not None and not isinstance(value, _PLAIN):
             # The compiler holds a NumPy scalar as a tensor, whose value is known only when the graph runs.
-            scalars[name], value = torch.as_tensor(value), 0
+            scalars[name], value = torch.as_tensor(value), False if schema == "bool" else 0
         elif isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             # The op refuses when it runs: an error raised while tracing would reach the caller as the compiler's own.
             needs_grad, value = needs_grad or name, value.detach()
@@ -43,7 +44,7 @@ def dispatch_compiled(request: Any) -> tuple[Any, ...]:
         v, s, _ = ops.merge(needs_grad, *arguments)
         return request.v_merged.copy_(v), request.s_merged.copy_(s)
     attend = ops.attend if request.v_new is None else ops.append_and_attend
-    out, first, second = attend(needs_grad, *arguments, " ".join(scalars), list(scalars.values()))
+    out, first, second = attend(needs_grad, *arguments, " ".join([*scalars]), list(scalars.values()))
     out = out if request.out is None else request.out.copy_(out)
     return (out, first, second) if request.op is Op.SPARSE_PREFILL else (out, first)
 

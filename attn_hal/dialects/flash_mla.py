@@ -103,7 +103,7 @@ def flash_mla_with_kvcache(
 
     It also takes DeepSeek's order, which goes on `is_fp8_kvcache, indices, attn_sink`. Returns `(out, lse)`.
     """
-    if more or type(descale_q) is bool or (descale_q is None and getattr(descale_k, "dtype", None) is torch.int32):
+    if more or type(descale_q) is bool or (descale_q is None and descale_k is not None and _is_int32(descale_k)):
         named = _in_deepseeks_order(descale_q, descale_k, is_fp8_kvcache, indices, *more)
         keywords = {"attn_sink": attn_sink, "topk_length": topk_length, "out": out, "kv_format": kv_format}
         return flash_mla_with_kvcache(
@@ -125,6 +125,10 @@ def flash_mla_with_kvcache(
     )  # fmt: skip
     result, lse = dispatch(request)
     return result, lse
+
+
+def _is_int32(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.int32
 
 
 def _in_deepseeks_order(*values: Any) -> dict[str, Any]:

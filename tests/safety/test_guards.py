@@ -147,7 +147,8 @@ def test_numpy_scalars_compile():
 
     def layer(q, length, chunk):
         options = {"softmax_scale": 1 / np.sqrt(q.shape[-1] + 1), "max_seqlen_q": np.int64(3), "attention_chunk": chunk}
-        return flash_attn_with_kvcache(q, k, v, cache_seqlens=length, window_size=torch.tensor([5, 0]), **options)
+        mask = {"causal": np.True_, "window_size": torch.tensor([5, 2])}
+        return flash_attn_with_kvcache(q, k, v, cache_seqlens=length, **options, **mask)
 
     whole = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for arguments in ((q, np.int64(7), np.int32(4)), (q, np.int64(5), np.int32(3))):
