@@ -12,10 +12,11 @@ from attn_hal import flash_attn, flash_mla
 from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.hal.dispatch import request_of
 from attn_hal.hal.errors import UnsupportedError
+from attn_hal.hal.formats import V32
 from attn_hal.hal.policy import current
 from attn_hal.hal.provider import Kernel, Planner
-from attn_hal.hal.request import FP8_DTYPES, PACKED_LATENT, PACKED_ROPE, PACKED_TOKEN_BYTES
 from attn_hal.hal.resolver import choose, takers
+from attn_hal.hal.tensors import FP8_DTYPES
 from attn_hal.merge import merge_state, merge_state_v2
 
 _BATCH = 2
@@ -43,7 +44,7 @@ def warmup(
     """
     latent = mla or sparse
     kv_heads = (1 if latent else heads) if kv_heads is None else kv_heads
-    head_size_v = (PACKED_LATENT if latent else head_size) if head_size_v is None else head_size_v
+    head_size_v = (V32.latent if latent else head_size) if head_size_v is None else head_size_v
     sizes = {"heads": heads, "head_size": head_size, "kv_heads": kv_heads, "head_size_v": head_size_v}
     for name, size in (sizes | {"page_size": page_size}).items():
         if not isinstance(size, int) or size < 1:
@@ -111,14 +112,14 @@ def _ints(like: Tensor, *shape: int) -> Tensor:
 def _cached_calls(
     q: Tensor, k: Tensor, v: Tensor, append: bool, options: dict[str, Any]
 ) -> Iterator["functools.partial[Any]"]:
-    """Batched and packed queries on a paged cache."""
+    """Batched and varlen queries on a paged cache."""
     cache: dict[str, Any] = {"page_table": _ints(q, _BATCH, 1), "cache_seqlens": _ints(q, _BATCH), "causal": True}
     call = functools.partial(flash_attn.flash_attn_with_kvcache, k_cache=k, v_cache=v, **cache)
-    for packed in (False, True):
+    for varlen in (False, True):
         form = {"q": q} | options
         if append:
             form |= {"k": q.new_empty(_BATCH, 1, *k.shape[2:]), "v": q.new_empty(_BATCH, 1, *v.shape[2:])}
-        if packed:
+        if varlen:
             form |= {name: form[name][:, 0] for name in ("q", "qv", "k", "v") if name in form}
             form |= {"cu_seqlens_q": _ints(q, _BATCH + 1), "cu_seqlens_k_new": _ints(q, _BATCH + 1)}
         yield functools.partial(call, **form)
@@ -130,8 +131,8 @@ def _latent_calls(q: Tensor, k: Tensor, head_dim_v: int, sparse: bool) -> Iterat
     decode = functools.partial(flash_mla.flash_mla_with_kvcache, q)
     yield functools.partial(decode, k, _ints(q, _BATCH, 1), _ints(q, _BATCH), head_dim_v, None)
     if sparse and q.dtype not in FP8_DTYPES:
-        if k.dtype in FP8_DTYPES and k.shape[-1] == PACKED_LATENT + PACKED_ROPE:
-            k = k.new_empty((*k.shape[:-1], PACKED_TOKEN_BYTES), dtype=torch.uint8)
+        if k.dtype in FP8_DTYPES and k.shape[-1] == V32.dim:
+            k = k.new_empty((*k.shape[:-1], V32.token_bytes), dtype=torch.uint8)
         indices, kv = _ints(q, _BATCH, 1, 128), q.new_empty(_BATCH, 1, q.shape[-1])
         for length in (None, _ints(q, _BATCH)):
             yield functools.partial(decode, k, None, None, head_dim_v, None, indices=indices, topk_length=length)

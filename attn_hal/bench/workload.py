@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from attn_hal.hal.request import PACKED_LATENT, PACKED_ROPE, PACKED_TOKEN_BYTES
+from attn_hal.hal.formats import V32
 
 SPARSE_CALLS = ("sparse-decode", "sparse-prefill")
 LATENT_CALLS = ("mla", *SPARSE_CALLS)
@@ -48,8 +48,8 @@ class Workload:
         latent = self.call in LATENT_CALLS
         defaults = {
             "kv_heads": 1 if latent else 8,
-            "dim": PACKED_LATENT + PACKED_ROPE if latent else 128,
-            "dim_v": PACKED_LATENT if latent else self.dim or 128,
+            "dim": V32.dim if latent else 128,
+            "dim_v": V32.latent if latent else self.dim or 128,
             "page": _FLASH_MLA_PAGE if latent else 16,
         }
         for field, default in defaults.items():
@@ -101,7 +101,7 @@ class Workload:
     @property
     def token_bytes(self) -> int:
         if self.call == "sparse-decode":
-            return PACKED_TOKEN_BYTES
+            return V32.token_bytes
         width = self.dim if self.call in LATENT_CALLS else self.dim + self.dim_v
         return self.kv_heads * width * (1 if self.fp8 else DTYPES[self.dtype].itemsize)
 

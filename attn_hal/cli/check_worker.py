@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from attn_hal.conformance import CASES, Attention, Case, Outcome, run_case
-from attn_hal.hal.signature import Feature
+from attn_hal.hal.ops import Feature
 
 _CASE_SECONDS = 600
 _MARK = b"attn-hal outcome: "

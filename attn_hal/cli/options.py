@@ -8,8 +8,8 @@ import torch
 import typer
 
 from attn_hal.detect import visible_devices
+from attn_hal.hal.ops import Op
 from attn_hal.hal.policy import current
-from attn_hal.hal.request import Op
 from attn_hal.hal.settings import device_info, require_known
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the tables.")]

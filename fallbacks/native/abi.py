@@ -53,8 +53,8 @@ class Call(ctypes.Structure):
         *_strides_of("q", "k", "v", "qv", "out", "lse", "indices", "q_descale", "k_descale", "v_descale"),
         *_each(ctypes.c_int64, "batch", "heads", "kv_heads", "dim", "dim_qv", "dim_v", "queries", "cache_rows"),
         *_each(ctypes.c_int64, "capacity", "uniform_length", "pages", "page_size", "table_stride", "topk"),
-        *_each(ctypes.c_int64, "window_left", "window_right", "chunk", "flash_mla", "invariant"),
-        *_each(ctypes.c_double, "scale", "softcap", "lse_unit"),
+        *_each(ctypes.c_int64, "window_left", "window_right", "chunk", "v_in_k", "sinks_in_lse", "invariant"),
+        *_each(ctypes.c_double, "scale", "softcap", "empty_lse", "lse_unit"),
     )
 
 

@@ -12,9 +12,8 @@ from attn_hal.fallbacks.native import abi
 from attn_hal.fallbacks.native.library import Library
 from attn_hal.fallbacks.reference.append import apply_append
 from attn_hal.hal.indices import check_indices
+from attn_hal.hal.ops import Feature, Op, Request, Signature
 from attn_hal.hal.provider import Kernel, Planner
-from attn_hal.hal.request import FLASH_MLA_OPS, Op, Request
-from attn_hal.hal.signature import Feature, Signature
 
 # FlashMLA's V is the start of K.
 _MLA_STAND_INS = {"v": "k", "v_descale": "k_descale"}
@@ -41,7 +40,7 @@ class AttentionPlanner(Planner):
         return kernel
 
     def _plan_attention(self, request: Request) -> Kernel:
-        stand_ins = _MLA_STAND_INS if request.op in FLASH_MLA_OPS else {}
+        stand_ins = _MLA_STAND_INS if request.v is None else {}
         tensors_of = itemgetter(*(Request._fields.index(stand_ins.get(name, name)) for name in abi.ADDRESSED))
         call = self._describe(request, dict(zip(abi.ADDRESSED, tensors_of(request), strict=True)))
         geometry = bytes(call)[abi.Call.pool.offset :]
@@ -83,7 +82,9 @@ class AttentionPlanner(Planner):
             window_left=request.window[0],
             window_right=request.window[1],
             chunk=request.attention_chunk,
-            flash_mla=request.op in FLASH_MLA_OPS,
+            v_in_k=request.v is None,
+            sinks_in_lse=request.sinks_in_lse,
+            empty_lse=request.empty_lse,
             invariant=self._invariant,
             scale=request.scale,
             softcap=request.softcap,

@@ -9,8 +9,8 @@ import torch
 from attn_hal.fallbacks.native import abi
 from attn_hal.fallbacks.native.attention import byte_strides
 from attn_hal.fallbacks.native.library import Library
+from attn_hal.hal.ops import MERGE_TENSORS, MergeRequest
 from attn_hal.hal.provider import Kernel, Planner
-from attn_hal.hal.request import MERGE_TENSORS, MergeRequest
 from attn_hal.hal.tensors import has_unit_rows
 
 _encode_addresses = struct.Struct(f"q{len(abi.MERGE_ADDRESSED)}P").pack

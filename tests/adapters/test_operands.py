@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attn_hal.adapters import operands
-from attn_hal.hal.request import Request
+from attn_hal.hal.ops import Request
 
 
 def _request(**fields):

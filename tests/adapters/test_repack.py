@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attn_hal.adapters import repack
-from attn_hal.hal.request import Request
+from attn_hal.hal.ops import Request
 
 SLOTS = 3 * 64
 EDGES = {0: 0, SLOTS - 1: SLOTS - 1, SLOTS: -1, 2**31 - 1: -1, -1: -1, -2: -1, -(2**31): -1}
@@ -26,11 +26,11 @@ def device(request, monkeypatch):
 
 
 def test_an_lse_keeps_its_bits_in_another_order(device):
-    packed = torch.randn(7, 5 * 31, device=device)
-    packed[0, :3] = torch.tensor([-torch.inf, torch.inf, -0.0])
-    batched = repack.lse_batcher(Request(torch.empty(5, 31, 7, 8, device=device), None, None))(packed)
+    varlen = torch.randn(7, 5 * 31, device=device)
+    varlen[0, :3] = torch.tensor([-torch.inf, torch.inf, -0.0])
+    batched = repack.lse_batcher(Request(torch.empty(5, 31, 7, 8, device=device), None, None))(varlen)
     assert batched.is_contiguous() and batched.dtype == torch.float32
-    assert batched.view(torch.int32).equal(packed.view(torch.int32).view(7, 5, 31).transpose(0, 1))
+    assert batched.view(torch.int32).equal(varlen.view(torch.int32).view(7, 5, 31).transpose(0, 1))
 
 
 def test_whatever_is_no_slot_becomes_minus_one(device):

@@ -10,7 +10,7 @@ import torch
 from attn_hal.conformance import compare, verify
 from attn_hal.conformance.cases import DECODE, EXTEND, LATENT, SPARSE_DECODE, SPARSE_PREFILL
 from attn_hal.hal.fastpath.runner import LAUNCH_HEADER
-from attn_hal.hal.request import Request
+from attn_hal.hal.ops import Request
 from tests.fastpath.watching import python_frames
 from tests.safety.kernels import assert_same_bits, served
 

@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from attn_hal.hal.fastpath.extension import _load, load
 from attn_hal.hal.fastpath.table import FastPath
 from attn_hal.hal.geometry import Geometry
-from attn_hal.hal.request import Op, Request
+from attn_hal.hal.ops import Op, Request
 
 pytestmark = pytest.mark.usefixtures("extension")
 

@@ -11,7 +11,7 @@ from attn_hal.conformance import Call, verify
 from attn_hal.conformance.cases import SPARSE_DECODE
 from attn_hal.conformance.oracle import evaluate
 from attn_hal.flash_attn import flash_attn_with_kvcache
-from attn_hal.hal.request import FLOAT_DTYPES, FP8_DTYPES
+from attn_hal.hal.tensors import FLOAT_DTYPES, FP8_DTYPES
 
 
 def assert_equal(result, expected):

@@ -11,7 +11,7 @@ import torch
 
 from attn_hal.conformance import Attention, Merge, Sparse
 from attn_hal.conformance.attention import KVCACHE, MLA, MLA_FP8, MLA_QUANTIZATION, VARLEN
-from attn_hal.hal.request import FLOAT_DTYPES, FP8_DTYPES
+from attn_hal.hal.tensors import FLOAT_DTYPES, FP8_DTYPES
 from tests.conftest import OWN_PROVIDERS
 
 # Each is what models use, then the rest.

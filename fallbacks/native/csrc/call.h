@@ -49,9 +49,10 @@ struct Call {
   int64_t table_stride;        // In entries.
   int64_t topk;                // -1 unless the call is sparse.
   int64_t window_left, window_right, chunk;
-  int64_t flash_mla;  // An empty row's LSE is +inf, and sinks stay outside the LSE.
+  int64_t v_in_k;  // V is the first columns of K.
+  int64_t sinks_in_lse;
   int64_t invariant;  // A row's bits depend only on its query and the keys that it sees.
-  double scale, softcap;
+  double scale, softcap, empty_lse;
   double lse_unit;  // 1, or log2(e) for base 2.
 
   int64_t group() const { return heads / kv_heads; }

@@ -11,7 +11,7 @@ from pathlib import Path
 import attn_hal
 from attn_hal.dialects import flash_mla, merge, sgl_kernel
 from attn_hal.hal.dispatch import dispatch
-from attn_hal.hal.request import Request
+from attn_hal.hal.ops import Request
 
 FOLDER = Path(sys.argv[1])
 JOB = json.loads((FOLDER / "job.json").read_text())

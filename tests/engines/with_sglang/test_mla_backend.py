@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_hal
-from attn_hal.hal.request import FP8_DTYPES
+from attn_hal.hal.tensors import FP8_DTYPES
 
 DRAFTS = 4
 ON_EACH_DEVICE = pytest.mark.parametrize(

@@ -18,12 +18,12 @@ __attribute__((noinline)) inline void write_row(const Call& call, const Rows& ro
   const int64_t q_head = kv_head * group + (rows.first + row) % group;
   const bool empty = summary.row_sum == 0;
   double factor = descale_at(call.v_descale, call.v_descale_strides, batch, kv_head) / summary.row_sum;
-  double lse = call.flash_mla ? kInfinity : -kInfinity;
+  double lse = call.empty_lse;
   if (!empty && (call.lse || call.sinks)) lse = summary.row_max + std::log(summary.row_sum);
   if (call.sinks) {
     const double sink = load_float(call.sinks_format, call.sinks + q_head * element_bytes(call.sinks_format));
     factor /= 1 + std::exp(sink - lse);
-    if (!call.flash_mla) lse = empty ? sink : std::max(lse, sink) + std::log1p(std::exp(-std::abs(lse - sink)));
+    if (call.sinks_in_lse) lse = empty ? sink : std::max(lse, sink) + std::log1p(std::exp(-std::abs(lse - sink)));
   }
   char* const out = call.out + call.out_strides.offset(batch, query, q_head);
   const Format format = call.out_format;

@@ -53,7 +53,7 @@ class RowReader {
     if (!stages_keys_) return keys_;
     const bool unscaled = scores_by_groups(call_.kv_format);
     const RowList keys = stage(keys_, call_.dim, unscaled);
-    if (call_.flash_mla && !unscaled) values_ = keys;  // Its V is the start of K.
+    if (call_.v_in_k && !unscaled) values_ = keys;
     return keys;
   }
 
