@@ -17,7 +17,7 @@ class UnsupportedError(RuntimeError):
 
     def __init__(self, message: str, refusals: Mapping[str, Sequence[str]] | None = None) -> None:
         self.refusals = {name: list(reasons) for name, reasons in (refusals or {}).items()}
-        super().__init__(message + format_refusals(self.refusals))
+        self.args = (message + format_refusals(self.refusals),)  # torch.compile cannot trace `super().__init__`.
 
 
 def warn_caller(message: str) -> None:

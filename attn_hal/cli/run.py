@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from attn_hal.engines.dropin import unreached
 from attn_hal.engines.install import python_path_that_installs
 
 # As a shell reports them.
@@ -24,6 +25,7 @@ def run(
     for name in ("SIGPIPE", "SIGXFSZ"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
+    unreached.watch()
     try:
         # The command takes over this process, so its signals and exit status need no relay.
         os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": python_path_that_installs()})

@@ -4,7 +4,7 @@ import os
 import threading
 from pathlib import Path
 
-from attn_hal.engines.dropin import aliases
+from attn_hal.engines.dropin import aliases, unreached
 from attn_hal.engines.dropin.after_import import after_import
 from attn_hal.engines.sglang import hooks
 
@@ -26,6 +26,7 @@ def install(*, children: bool = True) -> None:
         if _installed:
             return
         _installed = True
+        unreached.watch()
         aliases.install()
         for module, callback in hooks.callbacks():
             after_import(module, callback)

@@ -19,12 +19,12 @@ def test_spawned_workers_and_their_children_are_reached(tmp_path):
         def worker():
             from sgl_kernel.flash_attn import flash_attn_with_kvcache
             grandchild = subprocess.check_output([sys.executable, "-c", "import flash_mla; print(flash_mla.__doc__)"])
-            return flash_attn_with_kvcache.__module__, grandchild.split()[0].decode()
+            return flash_attn_with_kvcache.__module__.partition(".")[0], grandchild.split()[0].decode()
         if __name__ == "__main__":
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 print(*pool.apply(worker))
     """
-    assert python(tmp_path, code, RUN).stdout.split() == ["attn_hal.flash_attn", "attn_hal"]
+    assert python(tmp_path, code, RUN).stdout.split() == ["attn_hal", "attn_hal"]
 
 
 def test_arguments_streams_and_exit_status_pass_through():
@@ -70,3 +70,15 @@ def test_a_command_that_cannot_work_is_refused(command, status, message):
     result = run(*command)
     assert result.returncode == status
     assert message in result.stderr
+
+
+def test_with_the_log_on_a_command_that_never_called_us_says_so(tmp_path):
+    call = "import torch, sgl_kernel; sgl_kernel.merge_state(*[torch.ones(1, 1, 8), torch.ones(1, 1)] * 2)"
+    in_a_child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {call!r}], check=True)"
+    remark = "made no attention call to attn-hal"
+    assert remark not in python(tmp_path, in_a_child, RUN, ATTN_HAL_LOG="1").stderr
+    assert remark not in python(tmp_path, "", RUN).stderr
+    assert remark in python(tmp_path, "import attn_hal; attn_hal.install()", ATTN_HAL_LOG="1").stderr
+    command = [*RUN, "sh", "-c", "kill -KILL $$"]
+    killed = subprocess.run(command, env=environment(ATTN_HAL_LOG="1"), capture_output=True, text=True, timeout=60)
+    assert (killed.returncode, killed.stderr.count(remark)) == (-signal.SIGKILL, 1)

@@ -32,7 +32,7 @@ _FLASH_MLA = _from("engines.dropin.vendor_spellings", "get_mla_decoding_metadata
     "get_mla_metadata_dense_fp8",
 )
 # For each module, the names that become ours.
-_ALIASES = {
+ALIASES = {
     "sgl_kernel": _MERGE,
     "sgl_kernel.attention": _MERGE,
     "sgl_kernel.flash_attn": _FLASH_ATTN,
@@ -43,6 +43,8 @@ _ALIASES = {
     "flash_mla.flash_mla_interface": _FLASH_MLA,
     "sglang.srt.layers.attention.flashattention_interface": _FLASH_ATTN,
 }
+# How the names begin that run a kernel. The others only make metadata.
+_KERNELS = "flash_", "merge_"
 # SGLang imports these on every device, whether or not a model will call them: one name, and any name in some modules.
 # Other modules stay missing, because SGLang has fallbacks for that.
 _IMPORTED_REGARDLESS = ("flash_mla", "fused_norm_rope_attn_rope_cast")
@@ -57,17 +59,19 @@ class _Alias(ModuleType):
 
     def __init__(self, name: str) -> None:
         super().__init__(name, f"attn_hal in the place of {name}.")
-        ours = _ALIASES.get(name, {})
+        ours = ALIASES.get(name, {})
         vars(self).update(__attn_hal_alias__=True, __all__=list(ours))
 
     def __getattr__(self, name: str) -> Any:
         module = self.__name__
         if name.startswith("__") and name != "__version__":
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        if name in _ALIASES.get(module, {}):
-            home, _, attribute = _ALIASES[module][name].partition(":")
+        if name in ALIASES.get(module, {}):
+            home, _, attribute = ALIASES[module][name].partition(":")
             value = getattr(importlib.import_module(home), attribute)
-        elif f"{module}.{name}" in _ALIASES:
+            if name.startswith(_KERNELS):
+                value = importlib.import_module("attn_hal.engines.dropin.standby").in_place_of(module, name, value)
+        elif f"{module}.{name}" in ALIASES:
             value = importlib.import_module(f"{module}.{name}")
         else:
             value = _other_name(module, name)
@@ -121,10 +125,10 @@ class _Finder:
 
     def claims(self, name: str) -> bool:
         """Whether a real module of this name must stay out of `sys.modules`."""
-        return name in _ALIASES
+        return name in ALIASES
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _ALIASES and not _wants_placeholders(name):
+        if name not in ALIASES and not _wants_placeholders(name):
             return None
         spec = ModuleSpec(name, self, origin="attn_hal", is_package=True)  # type: ignore[arg-type]
         real = spec_from_others(name, path, is_alias)
@@ -143,14 +147,17 @@ class _Finder:
 def install() -> None:
     finder = _Finder()
     sys.meta_path.insert(0, finder)
-    for name in _ALIASES:
-        real = sys.modules.get(name)
-        if real is not None and not is_alias(real):
-            _displace(real, name, finder)
+    early = {name: real for name in ALIASES if (real := sys.modules.get(name)) is not None and not is_alias(real)}
+    aliases = {name: _displace(real, name, finder) for name, real in early.items()}
+    # SGLang may have copied names out of them. Looking ours up hides the real modules, so this comes last.
+    for name, real in early.items():
+        rebind_in_sglang(real, aliases[name])
+        for function in ALIASES[name].keys() & vars(real).keys():
+            rebind_in_sglang(getattr(real, function), getattr(aliases[name], function))
 
 
-def _displace(real: ModuleType, name: str, finder: _Finder) -> None:
-    """Take the place of a module that was imported first, also where SGLang has already copied names out of it."""
+def _displace(real: ModuleType, name: str, finder: _Finder) -> ModuleType:
+    """Take the place of a module that was imported first."""
     alias = _Alias(name)
     spec = ModuleSpec(name, finder, origin="attn_hal", is_package=True)  # type: ignore[arg-type]
     vars(alias).update(__attn_hal_real__=real, __spec__=spec, __path__=list(getattr(real, "__path__", [])))
@@ -158,6 +165,4 @@ def _displace(real: ModuleType, name: str, finder: _Finder) -> None:
     parent, _, child = name.rpartition(".")
     if parent in sys.modules:
         setattr(sys.modules[parent], child, alias)
-    rebind_in_sglang(real, alias)
-    for function in _ALIASES[name].keys() & vars(real).keys():
-        rebind_in_sglang(getattr(real, function), getattr(alias, function))
+    return alias
