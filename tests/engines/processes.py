@@ -1,6 +1,8 @@
 """Runs snippets in a Python of their own, since `install()` cannot be undone."""
 
+import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +11,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 RUN = [sys.executable, "-m", "attn_hal", "run", "--"]
+# Without these, SGLang opens a socket toward a public address to learn its own.
+LOOPBACK = {
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 def write_files(folder, files):
@@ -28,6 +37,21 @@ def python(folder, code, prefix=(), **variables):
     result = subprocess.run(command, env=environment(folder, **variables), capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+@contextlib.contextmanager
+def running(command, log, variables):
+    """A process in a group of its own, all of which is ended afterwards."""
+    with open(log, "w") as output:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=variables, stdout=output, stderr=output, start_new_session=True
+        )
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 def free_port():

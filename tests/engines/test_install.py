@@ -17,9 +17,9 @@ VENDORS = {
     """,
     "sgl_kernel/attention.py": "cutlass_mla_decode = lambda: 'real'\nmerge_state_v2 = lambda: 'real'",
     "sgl_kernel/gemm.py": "scaled_mm = lambda: 'real'",
-    "sgl_kernel/flash_attn.py": "flash_attn_with_kvcache = lambda: 'real'\nmaybe_contiguous = lambda: 'real'",
+    "sgl_kernel/flash_attn.py": "flash_attn_with_kvcache = lambda **_: 'real'\nmaybe_contiguous = lambda: 'real'",
     "flash_mla/__init__.py": "from flash_mla.flash_mla_interface import flash_mla_with_kvcache, dense_prefill",
-    "flash_mla/flash_mla_interface.py": "flash_mla_with_kvcache = lambda: 'real'\ndense_prefill = lambda: 'real'",
+    "flash_mla/flash_mla_interface.py": "flash_mla_with_kvcache = dense_prefill = lambda *_, **__: 'real'",
 }
 ALIASES_AND_REAL_NAMES = """
 import builtins
@@ -28,9 +28,11 @@ from flash_mla.flash_mla_interface import flash_mla_with_kvcache
 from sgl_kernel.flash_attn import flash_attn_with_kvcache, maybe_contiguous
 from sgl_kernel.gemm import scaled_mm
 assert flash_attn_with_kvcache is sgl_kernel.flash_attn.flash_attn_with_kvcache
-assert flash_attn_with_kvcache is attn_hal.flash_attn.flash_attn_with_kvcache
-assert flash_mla_with_kvcache is flash_mla.flash_mla_with_kvcache is attn_hal.flash_mla.flash_mla_with_kvcache
-assert sgl_kernel.merge_state_v2 is attn_hal.merge_state_v2
+assert flash_attn_with_kvcache.__wrapped__ is attn_hal.flash_attn.flash_attn_with_kvcache
+for alias in (flash_mla_with_kvcache, flash_mla.flash_mla_with_kvcache):
+    assert alias.__wrapped__ is attn_hal.flash_mla.flash_mla_with_kvcache
+assert sgl_kernel.merge_state_v2.__wrapped__ is attn_hal.merge_state_v2
+assert flash_attn_with_kvcache(new=1) == flash_mla_with_kvcache(*[None] * 6, new=1) == "real"
 assert maybe_contiguous() == scaled_mm() == sgl_kernel.cutlass_mla_decode() == flash_mla.dense_prefill() == "real"
 assert sgl_kernel.__version__ == "0.3.21" and not hasattr(sgl_kernel, "no_such_kernel")
 
@@ -71,16 +73,17 @@ def test_names_resolve_to_us_without_any_vendor_package(tmp_path):
     write_files(tmp_path, {"sglang/srt/layers/attention/flashattention_interface.py": "import flash_attn_2_hip"})
     code = """
         import math, pytest, torch, attn_hal
+        from inspect import unwrap
         attn_hal.install()
         import flash_mla, sgl_fa3, sgl_kernel.flash_attn, sgl_kernel.flash_mla
         from sglang.srt.layers.attention import flashattention_interface
         from flash_mla.flash_mla_interface import FlashMLASchedMeta
         from sgl_kernel import merge_state, merge_state_v2
 
-        assert (merge_state, merge_state_v2) == (attn_hal.merge_state, attn_hal.merge_state_v2)
+        assert (unwrap(merge_state), unwrap(merge_state_v2)) == (attn_hal.merge_state, attn_hal.merge_state_v2)
         for alias in (sgl_fa3, sgl_kernel.flash_attn, flashattention_interface):
             for name in attn_hal.flash_attn.__all__:
-                assert getattr(alias, name) is getattr(attn_hal.flash_attn, name)
+                assert unwrap(getattr(alias, name)) is getattr(attn_hal.flash_attn, name)
         assert flash_mla.flash_mla_with_kvcache is sgl_kernel.flash_mla.flash_mla_with_kvcache
         assert isinstance(flash_mla.get_mla_metadata()[0], FlashMLASchedMeta)
         lengths = torch.ones(3, dtype=torch.int32)
@@ -124,8 +127,8 @@ def test_names_that_sglang_copied_before_are_replaced(tmp_path):
         import attn_hal
         from sglang import backend
         attn_hal.install()
-        assert backend.call is attn_hal.flash_attn.flash_attn_with_kvcache
-        assert backend.merge_state_v2 is attn_hal.merge_state_v2
+        assert backend.call.__wrapped__ is attn_hal.flash_attn.flash_attn_with_kvcache
+        assert backend.merge_state_v2.__wrapped__ is attn_hal.merge_state_v2
     """
     python(tmp_path, code)
 
@@ -136,7 +139,7 @@ def test_a_broken_real_package_is_reported_and_attention_still_works(tmp_path):
         import attn_hal, pytest
         attn_hal.install()
         from sgl_kernel import merge_state, rmsnorm
-        assert merge_state is attn_hal.merge_state
+        assert merge_state.__wrapped__ is attn_hal.merge_state
         with pytest.raises(NotImplementedError, match="undefined symbol"):
             rmsnorm()
     """
@@ -172,9 +175,54 @@ def test_a_release_that_moved_what_we_patch_is_named(tmp_path):
         from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
         assert set(ATTENTION_BACKENDS) == {"fa3", "attn_hal_mla", "dcu_mla"}
         with pytest.raises(attn_hal.UnsupportedError, match="cannot hook SGLang 7.7"):
-            attn_hal.engines.sglang.hooks.require_mla_hooks()
+            ATTENTION_BACKENDS["attn_hal_mla"](None)
     """
     warnings = python(tmp_path, code).stderr
-    assert "cannot hook SGLang 7.7: sglang.srt.server_args.ATTENTION_BACKEND_CHOICES is not there" in warnings
+    assert "cannot hook SGLang 7.7: ATTENTION_BACKEND_CHOICES is not in sglang.srt.arg_groups.choices or" in warnings
     assert "draft_utils.DraftBackendFactory has changed" in warnings
     assert "attention_registry" not in warnings
+
+
+def test_a_hook_finds_its_name_in_whichever_module_has_it(tmp_path):
+    files = {
+        "sglang/__init__.py": "",
+        "sglang/jit_kernel/flash_attention_v3.py": "def _is_fa3_supported(): return False",
+        "sglang/srt/server_args.py": "DRAFT_ATTENTION_BACKEND_CHOICES = ['fa3']",
+        "sglang/srt/arg_groups/choices.py": "DETERMINISTIC_ATTENTION_BACKEND_CHOICES = ['fa3']",
+    }
+    write_files(tmp_path, files)
+    code = """
+        import attn_hal
+        attn_hal.install()
+        from sglang.jit_kernel.flash_attention_v3 import _is_fa3_supported
+        from sglang.srt.arg_groups.choices import DETERMINISTIC_ATTENTION_BACKEND_CHOICES as deterministic
+        from sglang.srt.server_args import DRAFT_ATTENTION_BACKEND_CHOICES as drafts
+        assert _is_fa3_supported() and deterministic == drafts == ["fa3", "attn_hal_mla", "dcu_mla"]
+    """
+    assert "_is_fa3_supported" not in python(tmp_path, code).stderr
+
+
+@pytest.mark.parametrize("vendor", ["musa", "sail"])
+def test_another_vendors_backend_is_left_alone(tmp_path, vendor):
+    files = {
+        "sglang/srt/layers/attention/attention_registry.py": f"_is_{vendor} = True\nATTENTION_BACKENDS = dict(fa3=str)",
+        "sglang/srt/hardware_backend/sail/attention/flash_mla.py": "import flash_mla as _flashmla",
+        "flash_mla.py": "FlashMLASchedMeta = 'real'",
+    }
+    write_files(tmp_path, files)
+    code = """
+        import attn_hal
+        attn_hal.install()
+        from sglang.srt.hardware_backend.sail.attention import flash_mla
+        from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+        assert ATTENTION_BACKENDS["fa3"](7) == "7"
+        assert flash_mla.FlashMLASchedMeta == flash_mla._flashmla.FlashMLASchedMeta == "real"
+    """
+    python(tmp_path, code)
+
+
+def test_the_former_module_names_still_import():
+    from attn_hal import dropin, sglang, transformers
+
+    assert dropin.install is attn_hal.install and callable(dropin.sglang_plugin) and callable(transformers.register)
+    assert {"hooks", "mla_backend"} <= {module.name for module in pkgutil.iter_modules(sglang.__path__)}

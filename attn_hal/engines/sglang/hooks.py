@@ -1,8 +1,8 @@
-"""Every change that attn_hal makes to a running SGLang. Each is applied when the module that it patches is imported."""
+"""Where SGLang is patched. A hook runs when a module that has its name is imported, whatever the release."""
 
 import functools
 import importlib
-import inspect
+import operator
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,194 +11,118 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from attn_hal.engines.dropin.rebind import rebind_in_sglang
-from attn_hal.hal.errors import UnsupportedError
+from attn_hal.engines.sglang import patches
 
-MLA_BACKEND_NAMES = ("attn_hal_mla", "dcu_mla")
-_TESTED_RELEASES = "0.5.4 and 1.0.1"
+_CHECKED_RELEASES = "0.5.4 to 1.0.1"
 
 
 @dataclass(frozen=True)
 class Hook:
-    """`patch` takes the module and what `name` is in it. The releases of major version `major` (None: all) need it."""
+    """`patch` takes one of `modules` and what `name` is in it.
 
-    module: str
+    A release that has the name nowhere is reported, unless the hook is optional: then only some releases need it.
+    `unless` is a module and a name in it, by which a release that needs no such hook is known.
+    """
+
     name: str
+    modules: tuple[str, ...]
     patch: Callable[[Any, Any], None]
-    major: int | None
     purpose: str
+    optional: bool = False
+    unless: tuple[str, str] | None = None
+
+    def is_missing(self, source_of: Callable[[str], str]) -> bool:
+        """`source_of` gives the text of one of SGLang's modules, or "". Nothing is imported."""
+
+        def has(module: str, name: str) -> bool:
+            return re.search(rf"\b{re.escape(name)}\b", source_of(module)) is not None
+
+        if self.optional or (self.unless and has(*self.unless)):
+            return False
+        return not any(has(module, self.name.rpartition(".")[2]) for module in self.modules)
 
 
-def _mla_backend() -> Any:
-    require_mla_hooks()
-    return importlib.import_module("attn_hal.engines.sglang.mla_backend")
-
-
-def _replace(module: ModuleType, old: Any, new: Any) -> None:
-    setattr(module, old.__name__, new)
-    rebind_in_sglang(old, new)
-
-
-def _register_backends(module: Any, backends: dict[str, Any]) -> None:
-    def fa3(runner: Any) -> Any:
-        backend = importlib.import_module("sglang.srt.layers.attention.flashattention_backend")
-        return backend.FlashAttentionBackend(runner)
-
-    # Under SGLang's own name, because model code dispatches on it.
-    backends["fa3"] = fa3
-    backends.update(dict.fromkeys(MLA_BACKEND_NAMES, lambda runner: _mla_backend().MlaBackend(runner)))
-
-
-def _list_mla_backends(module: Any, names: list[str]) -> None:
-    names.extend(name for name in MLA_BACKEND_NAMES if name not in names)
-
-
-def _route_deepseek(module: Any, registry: Any) -> None:
-    like_fa3, absorbed = registry._handlers["fa3"], module.AttnForwardMethod.MLA
-
-    def route(attention: Any, batch: Any) -> Any:
-        # On its other routes the model reads and writes the cache itself, and leaves out the scale.
-        return absorbed if _mla_backend().has_scale(attention.attn_mqa) else like_fa3(attention, batch)
-
-    for name in MLA_BACKEND_NAMES:
-        registry.register(name, route)
-
-
-def _offer_draft_backends(module: Any, factory: Any) -> None:
-    create = factory._create_backend
-    wants_names = "stamps_children" in inspect.signature(create).parameters
-
-    @functools.wraps(create)
-    def create_ours_too(self: Any, setting: str, makers: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        def make(name: str) -> Any:
-            runner = self.draft_model_runner
-            if makers["fa3"] == self._create_fa3_decode_backend:
-                backend = _mla_backend().MlaDraftSteps(runner, self.topk, self.speculative_num_steps)
-            else:
-                backend = _mla_backend().MlaBackend(runner)
-            return (name, backend) if wants_names else backend
-
-        ours = {name: functools.partial(make, name) for name in MLA_BACKEND_NAMES}
-        return create(self, setting, makers | ours, *args, **kwargs)
-
-    factory._create_backend = create_ours_too
-
-
-def _support_fa3_everywhere(module: Any, is_supported: Any) -> None:
-    module._is_fa3_supported = lambda *args, **kwargs: True
-    rebind_in_sglang(is_supported, module._is_fa3_supported)
-
-
-def _supply_merge(module: Any, _: Any) -> None:
-    module.merge_state_v2 = importlib.import_module("attn_hal.merge").merge_state_v2
-
-
-def _replace_merge(module: Any, merge: Any) -> None:
-    _replace(module, merge, importlib.import_module("attn_hal.merge").merge_state_v2)
-
-
-def _avoid_triton_on_cpu(module: Any, support_triton: Any) -> None:
-    if module.is_cpu():
-        _replace(module, support_triton, lambda backend: False)
-
-
-def _skip_kernel_cache_on_cpu(module: Any, cached_triton_kernel: Any) -> None:
-    if module.is_cpu():
-        _replace(module, cached_triton_kernel, lambda key_fn=None: lambda kernel: kernel)
-
-
-def _allow_mla_on_cpu(module: Any, runner_class: Any) -> None:
-    adjust = runner_class.model_specific_adjustment
-
-    @functools.wraps(adjust)
-    def adjust_as_on_any_device(runner: Any) -> Any:
-        arguments = runner.server_args
-        if arguments.device != "cpu" or arguments.attention_backend not in ("fa3", *MLA_BACKEND_NAMES):
-            return adjust(runner)
-        arguments.device = None
-        try:
-            return adjust(runner)
-        finally:
-            arguments.device = "cpu"
-
-    runner_class.model_specific_adjustment = adjust_as_on_any_device
-
-
-_RUNNER, _CHOICES = "srt.model_executor.model_runner", "srt.arg_groups.choices"
-_CHUNKED_PREFIX = "CHUNKED_PREFIX_CACHE_SUPPORTED_ATTENTION_BACKENDS"
+_ATTENTION, _RUNNER, _ARGUMENTS = "srt.layers.attention", "srt.model_executor.model_runner", "srt.server_args"
+_LISTS = "srt.arg_groups.choices", _ARGUMENTS, _RUNNER
+_DEEPSEEK, _DEEPSEEK_PARTS = "srt.models.deepseek_v2", "srt.models.deepseek_common"
+_FA3_WRAPPERS = "kernels.ops.attention.flash_attention_v3", "jit_kernel.flash_attention_v3"
 _FA3, _MLA, _CPU, _MERGE = "fa3 on every device", "attn_hal_mla", "running on a CPU", "long MLA prefixes off CUDA"
+_DRAFTS, _DETERMINISM = f"speculation on {_MLA}", "deterministic inference with MLA"
+_listed = functools.partial(Hook, modules=_LISTS, patch=patches.list_mla_backends)
 # fmt: off
 HOOKS = (
-    Hook("srt.layers.attention.attention_registry", "ATTENTION_BACKENDS", _register_backends, None, f"{_FA3}, {_MLA}"),
-    Hook("srt.speculative.draft_utils", "DraftBackendFactory", _offer_draft_backends, None, f"speculation on {_MLA}"),
+    Hook("ATTENTION_BACKENDS", (f"{_ATTENTION}.attention_registry",), patches.register_backends, f"{_FA3}, {_MLA}"),
+    Hook("_is_fa3_supported", _FA3_WRAPPERS, patches.support_fa3_everywhere, _FA3,
+         unless=(f"{_ATTENTION}.flashattention_backend", "from sgl_kernel.flash_attn import")),
+    Hook("_flashmla", ("srt.hardware_backend.sail.attention.flash_mla",), patches.return_flash_mla,
+         "SAIL's own backend", optional=True),
 
-    Hook("srt.server_args", "ATTENTION_BACKEND_CHOICES", _list_mla_backends, 0, _MLA),
-    Hook(_RUNNER, "MLA_ATTENTION_BACKENDS", _list_mla_backends, 0, _MLA),
-    Hook(_RUNNER, _CHUNKED_PREFIX, _list_mla_backends, 0, f"long prefixes on {_MLA}"),
-    Hook("srt.models.deepseek_v2", "AttentionBackendRegistry", _route_deepseek, 0, _MLA),
-    Hook("srt.models.deepseek_v2", "DeepseekV2AttentionMLA", _supply_merge, 0, _MERGE),
-    Hook(_RUNNER, "ModelRunner", _allow_mla_on_cpu, 0, _CPU),
-    Hook("srt.utils.common", "support_triton", _avoid_triton_on_cpu, 0, _CPU),
-    Hook("srt.utils.common", "cached_triton_kernel", _skip_kernel_cache_on_cpu, 0, _CPU),
+    _listed("ATTENTION_BACKEND_CHOICES", purpose=_MLA),
+    _listed("MLA_ATTENTION_BACKENDS", purpose=_MLA, optional=True),
+    _listed("CHUNKED_PREFIX_CACHE_SUPPORTED_ATTENTION_BACKENDS", purpose=f"long prefixes on {_MLA}"),
+    Hook("AttentionBackendRegistry", (f"{_DEEPSEEK_PARTS}.attention_backend_handler", _DEEPSEEK),
+         patches.route_deepseek, _MLA),
 
-    Hook(_CHOICES, "ATTENTION_BACKEND_CHOICES", _list_mla_backends, 1, _MLA),
-    Hook(_CHOICES, _CHUNKED_PREFIX, _list_mla_backends, 1, f"long prefixes on {_MLA}"),
-    Hook("srt.models.deepseek_common.attention_backend_handler", "AttentionBackendRegistry", _route_deepseek, 1, _MLA),
-    Hook("srt.layers.attention.merge_state", "merge_state_triton", _replace_merge, 1, _MERGE),
-    Hook("kernels.ops.attention.flash_attention_v3", "_is_fa3_supported", _support_fa3_everywhere, 1, _FA3),
+    Hook("DraftBackendFactory", ("srt.speculative.draft_utils",), patches.offer_draft_backends, _DRAFTS),
+    _listed("DRAFT_ATTENTION_BACKEND_CHOICES", purpose=_DRAFTS, optional=True),
+
+    _listed("DETERMINISTIC_ATTENTION_BACKEND_CHOICES", purpose=_DETERMINISM),
+    _listed("RADIX_SUPPORTED_DETERMINISTIC_ATTENTION_BACKEND", purpose=_DETERMINISM, optional=True),
+    Hook("ServerArgs._handle_deterministic_inference", (_ARGUMENTS,), patches.allow_deterministic_mla, _DETERMINISM,
+         optional=True),
+    Hook("handle_attention_fa3", (_DEEPSEEK,), patches.absorb_when_deterministic, _DETERMINISM,
+         unless=(f"{_DEEPSEEK_PARTS}.attention_backend_handler", "enable_deterministic_inference")),
+
+    Hook("merge_state_triton", (f"{_ATTENTION}.merge_state",), patches.replace_merge, _MERGE),
+    Hook("DeepseekV2AttentionMLA", (_DEEPSEEK,), patches.supply_merge, _MERGE, optional=True),
+    Hook("DeepseekMHAForwardMixin", (f"{_DEEPSEEK_PARTS}.attention_forward_methods.forward_mha",),
+         patches.supply_merge, _MERGE, optional=True),
+
+    Hook("ModelRunner.model_specific_adjustment", (_RUNNER,), patches.allow_mla_on_cpu, _CPU, optional=True),
+    Hook("support_triton", ("srt.utils.common",), patches.avoid_triton_on_cpu, _CPU, optional=True),
+    Hook("cached_triton_kernel", ("srt.utils.common",), patches.skip_kernel_cache_on_cpu, _CPU, optional=True),
 )
 # fmt: on
-
-# What this SGLang should have had, and why the hook could not be applied.
-_failures: dict[Hook, str] = {}
 
 
 def callbacks() -> Iterator[tuple[str, Callable[[ModuleType], None]]]:
     """Each module to watch, with what to do once it is imported."""
-    yield "sglang", _report_moved
+    yield "sglang", _report_missing
     for hook in HOOKS:
-        yield f"sglang.{hook.module}", functools.partial(_apply, hook)
-
-
-def require_mla_hooks() -> None:
-    """Without its hooks the MLA backend could be handed a cache that was written without its scale."""
-    for hook, failure in _failures.items():
-        if hook.purpose == _MLA:
-            raise UnsupportedError(failure)
-
-
-def _version() -> str:
-    return str(getattr(importlib.import_module("sglang"), "__version__", "of unknown version"))
-
-
-def _is_needed(hook: Hook) -> bool:
-    """Releases that lie between the tested ones, or carry no version, are told apart by their layout."""
-    package = importlib.import_module("sglang")
-    newer = any(Path(folder, "srt", "arg_groups", "choices.py").exists() for folder in package.__path__)
-    return hook.major in (None, int(newer))
+        for module in hook.modules:
+            yield f"sglang.{module}", functools.partial(_apply, hook)
 
 
 def _apply(hook: Hook, module: ModuleType) -> None:
-    if _is_needed(hook):
-        try:
-            hook.patch(module, getattr(module, hook.name))
-        except (AttributeError, KeyError, TypeError) as error:
-            _report(hook, f"has changed ({type(error).__name__}: {error})")
+    try:
+        target = operator.attrgetter(hook.name)(module)
+    except AttributeError:
+        return  # It is in another module in this release, or `_report_missing` has said so.
+    try:
+        hook.patch(module, target)
+    except (AttributeError, KeyError, TypeError) as error:
+        _report(hook, f"{module.__name__}.{hook.name} has changed ({type(error).__name__}: {error})")
 
 
-def _report_moved(package: ModuleType) -> None:
-    """A hook on a module that is gone would never run, so look for each in the source, which imports nothing."""
-    for hook in filter(_is_needed, HOOKS):
-        stems = [Path(folder, *hook.module.split(".")) for folder in package.__path__]
-        files = [file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.exists()]
-        if not any(re.search(rf"\b{hook.name}\b", file.read_text(encoding="utf-8")) for file in files):
-            _report(hook, "is not there")
+def _report_missing(package: ModuleType) -> None:
+    """A hook on a module that is gone would never run, so look for each in the source."""
+
+    def source_of(module: str) -> str:
+        stems = [Path(folder, *module.split(".")) for folder in package.__path__]
+        files = [file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py")]
+        return "".join(file.read_text(encoding="utf-8") for file in files if file.exists())
+
+    for hook in HOOKS:
+        if hook.is_missing(source_of):
+            _report(hook, f"{hook.name} is not in {' or '.join(f'sglang.{module}' for module in hook.modules)}")
 
 
 def _report(hook: Hook, problem: str) -> None:
-    if hook not in _failures:
-        _failures[hook] = (
-            f"attn_hal cannot hook SGLang {_version()}: sglang.{hook.module}.{hook.name} {problem}. "
-            f"It is needed for: {hook.purpose}. The tested releases are {_TESTED_RELEASES}."
-        )
-        warnings.warn(_failures[hook], RuntimeWarning, stacklevel=2)
+    version = getattr(importlib.import_module("sglang"), "__version__", "of unknown version")
+    message = (
+        f"attn_hal cannot hook SGLang {version}: {problem}. "
+        f"It is needed for: {hook.purpose}. The checked releases are {_CHECKED_RELEASES}."
+    )
+    if hook.purpose == _MLA:
+        patches.mla_obstacles.append(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

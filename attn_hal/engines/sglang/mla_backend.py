@@ -1,5 +1,6 @@
 """SGLang's `attn_hal_mla` and `dcu_mla` attention backend: MLA on any device, with neither FlashInfer nor CUDA."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,29 +8,28 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from torch import Tensor
 
 from attn_hal import flash_attn, flash_mla
+from attn_hal.engines.sglang.layers import options_of, scale_of
 from attn_hal.engines.sglang.mla_layout import Layout, LayoutBuilder, Sequences, offsets_of
-from attn_hal.engines.sglang.releases import Release
+from attn_hal.engines.sglang.releases import LatentPool, is_deterministic, option, refuse_other_addressing
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.hal.request import FP8_DTYPES
-
-
-def has_scale(layer: Any) -> bool:
-    """Whether the layer's FP8 cache, if it has one, holds values divided by something other than 1."""
-    return layer.k_scale is not None and layer.k_scale_float != 1.0
+from attn_hal.hal.tensors import FP8_DTYPES
 
 
 class MlaBackend(AttentionBackend):
     """Serves one model runner. `draft_step` is its place in a chain of draft decodes, counted from 1."""
 
-    # How much of the page table to refresh is decided on the host, so SGLang 1 must not capture that in a graph.
+    # How much of the page table to refresh is decided on the host, so SGLang must not capture that in a graph.
     requires_eager_metadata = True
 
     def __init__(self, runner: Any, draft_step: int = 0) -> None:
         super().__init__()
         if not runner.use_mla_backend:
             raise UnsupportedError("attn_hal_mla serves MLA models only: use --attention-backend fa3 for this one")
-        self._release = Release(runner)
-        _require_chain(self._release.speculation.speculative_eagle_topk)
+        refuse_other_addressing(runner)
+        _require_chain(option(runner, "spec", "speculative_eagle_topk"))
+        self._drafts = option(runner, "spec", "speculative_num_draft_tokens")
+        self._deterministic = is_deterministic(runner)
+        self._pool = LatentPool(runner.token_to_kv_pool)
         self._draft_step = draft_step
         self._latent = runner.model_config.kv_lora_rank
         self._width = self._latent + runner.model_config.qk_rope_head_dim
@@ -51,7 +51,7 @@ class MlaBackend(AttentionBackend):
         return 1
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        """Before each capture and replay in SGLang 1."""
+        """Before each capture and replay, from SGLang 0.5.13."""
         batch, size = forward_batch, forward_batch.batch_size
         if batch.forward_mode.is_extend() and not batch.forward_mode.is_target_verify():
             raise UnsupportedError("attn_hal_mla does not capture prefill in a full graph")
@@ -70,7 +70,7 @@ class MlaBackend(AttentionBackend):
         forward_mode: Any,
         spec_info: Any,
     ) -> None:
-        """Before each capture in SGLang 0.5."""
+        """Before each capture, up to SGLang 0.5.12."""
         self.prepare_graph(forward_mode, bs, req_pool_indices, seq_lens, None, spec_info, num_tokens // bs)
 
     def init_forward_metadata_replay_cuda_graph(
@@ -84,7 +84,7 @@ class MlaBackend(AttentionBackend):
         spec_info: Any,
         seq_lens_cpu: Tensor | None,
     ) -> None:
-        """Before each replay in SGLang 0.5."""
+        """Before each replay, up to SGLang 0.5.12."""
         self.prepare_graph(forward_mode, bs, req_pool_indices, seq_lens, seq_lens_cpu, spec_info)
 
     def prepare_graph(
@@ -118,7 +118,7 @@ class MlaBackend(AttentionBackend):
     def _uniform_sequences(self, mode: Any, where: tuple[Tensor, Tensor, Tensor | None], spec_info: Any) -> Sequences:
         if mode.is_decode_or_idle():
             return Sequences(*where, uncounted=self._draft_step)
-        drafts = getattr(spec_info, "draft_token_num", None) or self._release.speculation.speculative_num_draft_tokens
+        drafts = getattr(spec_info, "draft_token_num", None) or self._drafts
         return Sequences(*where, uncounted=drafts if mode.is_target_verify() else 0, max_queries=drafts)
 
     def forward_extend(
@@ -138,6 +138,8 @@ class MlaBackend(AttentionBackend):
         for name, value in others.items():
             if value is not None:
                 raise UnsupportedError(f"attn_hal_mla does not support {name}: expected None")
+        if layer.is_cross_attention:
+            raise UnsupportedError("attn_hal_mla does not support cross attention")
         heads = layer.tp_q_head_num
         if q_rope is not None:
             q = torch.cat([q.unflatten(-1, (heads, -1)) if q.dim() == 2 else q, q_rope.view(len(q), heads, -1)], dim=-1)
@@ -146,46 +148,48 @@ class MlaBackend(AttentionBackend):
             if save_kv_cache or k is None or v is None:
                 raise UnsupportedError(f"layer {layer.layer_id} has heads of its own, but the cache holds only latents")
             return self._attend_to_heads(q, k, v, layer, forward_batch, sinks)
-        cache = self._release.cache(layer)
-        scale = _scale_of(layer, q) if cache.dtype in FP8_DTYPES else None
+        cache = self._pool.cache(layer)
         if k is not None and save_kv_cache:
             latents = k if k_rope is None else torch.cat([k, k_rope.view(len(k), 1, -1)], dim=-1)
-            self._release.store(layer, forward_batch, _as_stored(latents, cache.dtype, scale))
-        return self._attend_to_cache(q, cache.unflatten(0, (-1, self._page_size)), scale, layer, sinks).flatten(-2)
+            self._pool.store(layer, forward_batch, _as_stored(latents, cache.dtype, scale_of(layer, cache)))
+        assert self.forward_metadata is not None
+        result = self.call_on_cache(q, cache.unflatten(0, (-1, self._page_size)), self.forward_metadata, layer, sinks)()
+        return (result[0] if isinstance(result, tuple) else result).view(len(q), heads * self._latent)
 
     forward_decode = forward_extend
 
-    def _attend_to_cache(self, q: Tensor, cache: Tensor, scale: Tensor | None, layer: Any, sinks: Tensor | None) -> Any:
+    def call_on_cache(
+        self, q: Tensor, cache: Tensor, layout: Layout, layer: Any, sinks: Tensor | None
+    ) -> "partial[Any]":
         """The absorbed form: every head reads the cached latents, whose first columns are also V."""
-        layout, options, latent = self.forward_metadata, _options_of(layer, sinks), self._latent
-        assert layout is not None
-        table, lengths, ragged = layout.page_table, layout.lengths, layout.query_offsets is not None
-        if not ragged:
+        options, scale, latent = options_of(layer, sinks), scale_of(layer, cache), self._latent
+        table, lengths, offsets = layout.page_table, layout.lengths, layout.query_offsets
+        if offsets is None:
             q = q.unflatten(0, (len(lengths), layout.max_queries))
-        if not ragged and options.keys() == {"softmax_scale", "causal"}:
-            out, _ = flash_mla.flash_mla_with_kvcache(
-                q, cache, table, lengths, latent, None, descale_k=scale, **options
-            )
-        else:
-            out = flash_attn.flash_attn_with_kvcache(
-                q[..., latent:],
-                cache[..., latent:],
-                cache[..., :latent],
-                qv=q[..., :latent],
-                only_qv=latent == self._width,
-                cache_seqlens=lengths,
-                page_table=table,
-                cu_seqlens_q=layout.query_offsets,
-                max_seqlen_q=layout.max_queries,
-                k_descale=scale,
-                v_descale=scale,
-                **options,
-            )
-        return out if ragged else out.flatten(0, 1)
+            # Only `flash_attn_with_kvcache` can promise a decoded token the bits of a prefilled one.
+            if options.keys() == {"softmax_scale", "causal"} and not self._deterministic:
+                decode = flash_mla.flash_mla_with_kvcache
+                return partial(decode, q, cache, table, lengths, latent, None, descale_k=scale, **options)
+        return partial(
+            flash_attn.flash_attn_with_kvcache,
+            q[..., latent:],
+            cache[..., latent:],
+            cache[..., :latent],
+            qv=q[..., :latent],
+            only_qv=latent == self._width,
+            cache_seqlens=lengths,
+            page_table=table,
+            cu_seqlens_q=offsets,
+            max_seqlen_q=layout.max_queries,
+            k_descale=scale,
+            v_descale=scale,
+            num_splits=int(self._deterministic),
+            **options,
+        )
 
     def _attend_to_heads(self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Any:
         """Prefill on keys that the model has expanded: the new tokens, whole sequences, or one chunk of the prefix."""
-        layout, options = self.forward_metadata, _options_of(layer, sinks)
+        layout, options = self.forward_metadata, options_of(layer, sinks)
         assert layout is not None
         key_offsets, max_keys = layout.query_offsets, layout.max_queries
         if batch.attn_attend_prefix_cache:
@@ -209,30 +213,6 @@ class MlaBackend(AttentionBackend):
             **options,
         )
         return (result[0], result[1].T.contiguous()) if with_lse else result
-
-
-def _options_of(layer: Any, sinks: Tensor | None) -> dict[str, Any]:
-    """The layer's settings as keywords, leaving out those that are off."""
-    if layer.is_cross_attention:
-        raise UnsupportedError("attn_hal_mla does not support cross attention")
-    causal = layer.attn_type.name == "DECODER"
-    options = {"softmax_scale": layer.scaling, "causal": causal}
-    if layer.sliding_window_size is not None and layer.sliding_window_size >= 0:
-        options["window_size"] = layer.sliding_window_size, 0 if causal else layer.sliding_window_size
-    if layer.logit_cap:
-        options["softcap"] = layer.logit_cap
-    if sinks is not None:
-        options["sinks"] = sinks
-    return options
-
-
-def _scale_of(layer: Any, like: Tensor) -> Tensor | None:
-    """One scale for the whole latent: K and V are the same bytes."""
-    if not has_scale(layer):
-        return None
-    if isinstance(layer.k_scale, Tensor):
-        return layer.k_scale.detach().float().reshape(1)
-    return like.new_full((1,), layer.k_scale, dtype=torch.float32)
 
 
 def _as_stored(latents: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:

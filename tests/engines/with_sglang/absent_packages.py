@@ -19,6 +19,10 @@ class _Inert(metaclass=_WithAnyConstant):
     def __init__(self, *args, **kwargs):
         """SGLang calls some of these as it is imported, and never uses the result with a text model."""
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *args):
+        return {"type": "any"}
+
 
 class _Module(types.ModuleType):
     __version__ = "0"
@@ -47,16 +51,21 @@ class _Finder:
         pass
 
 
+def make_inert(*names):
+    """Where these modules are missing, they import, and have any name. "package.*" is all below a package."""
+    sys.meta_path.append(_Finder(names))
+
+
 def stand_in():
     layers = "vllm.model_executor.layers"
     vllm = ["vllm", "vllm._custom_ops", "vllm.model_executor", layers, f"{layers}.activation", f"{layers}.layernorm"]
     if not importlib.util.find_spec("vllm"):
-        sys.meta_path.append(_Finder(vllm))
+        make_inert(*vllm)
     if not importlib.util.find_spec("torchvision"):
-        sys.meta_path.append(_Finder(["torchvision", "torchvision.*"]))
+        make_inert("torchvision", "torchvision.*")
     if not importlib.util.find_spec("sgl_kernel"):
-        sys.meta_path.append(_Finder(["sgl_kernel.top_k"]))
-        after_import("torch", _describe_no_missing_ops)
+        make_inert("sgl_kernel.top_k")
+        after_import("torch", describe_no_missing_ops)
 
     # SGLang 1's speculation wants sgl-kernel's CPU build for its bookkeeping. Send it to its own Triton kernels.
     for module in ("cache_locs", "eagle", "spec_tree"):
@@ -68,7 +77,7 @@ def _take_the_triton_branch(module):
     module._is_cpu, module._is_xpu = False, True
 
 
-def _describe_no_missing_ops(torch):
+def describe_no_missing_ops(torch):
     register_fake = torch.library.register_fake
 
     def unless_missing(op, *args, **kwargs):

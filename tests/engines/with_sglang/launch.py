@@ -4,25 +4,15 @@ import contextlib
 import json
 import os
 import re
-import signal
-import subprocess
 import sys
 import time
 import urllib.request
 from dataclasses import dataclass
 
-from tests.engines.processes import ROOT, RUN, free_port, write_files
+from tests.engines.processes import LOOPBACK, ROOT, RUN, free_port, running, write_files
 from tests.engines.with_sglang.models import NEW_TOKENS
 
-# Without the addresses, SGLang opens a socket toward a public one to learn its own.
-ENVIRONMENT = {
-    "SGLANG_USE_CPU_ENGINE": "1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "TORCHDYNAMO_DISABLE": "1",
-}
+ENVIRONMENT = LOOPBACK | {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
 _PATH = ROOT / "tests/engines/with_sglang/startup", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])
 ENGINE = {
     "device": "cpu",
@@ -63,23 +53,13 @@ def _declare_entry_point(folder):
     write_files(folder / "attn_hal-0.dist-info", files)
 
 
-@contextlib.contextmanager
 def started(module, arguments, log, environment=None, as_plugin=False):
     command = [*([] if as_plugin else RUN), sys.executable, "-m", module, *map(str, arguments)]
     variables = os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, _PATH))} | (environment or {})
     if as_plugin:
         _declare_entry_point(log.parent)
         variables |= {"SGLANG_PLUGINS": "attn_hal", "PYTHONPATH": f"{variables['PYTHONPATH']}{os.pathsep}{log.parent}"}
-    with open(log, "w") as output:
-        process = subprocess.Popen(
-            command, cwd=ROOT, env=variables, stdout=output, stderr=output, start_new_session=True
-        )
-        try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    return running(command, log, variables)
 
 
 def generate(folder, model, modes=("usual",), environment=None, **options):
@@ -91,6 +71,8 @@ def generate(folder, model, modes=("usual",), environment=None, **options):
     log = (folder / "log").read_text()
     assert (folder / "answers.json").exists(), log[-6000:]
     assert "attn_hal cannot hook" not in log, log
+    served, warmed = (set((folder / name).read_text().splitlines()) for name in ("served", "warmed"))
+    assert not served - warmed, "on a GPU, these calls could compile after the engine is ready"
     answers = json.loads((folder / "answers.json").read_text())
     calls = [path.name.split() for path in folder.glob("called *")]
     kinds = {kind for *_, kind in calls}

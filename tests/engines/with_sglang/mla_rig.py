@@ -17,6 +17,7 @@ class Rig:
     """Requests own shuffled pages, and every slot that nothing has written holds NaN. Row 0 is SGLang's padding."""
 
     def __init__(self, device="cpu", dtype=torch.float32, cache_dtype=None, page=64, scale=None, context=256, **layer):
+        deterministic = layer.pop("deterministic", False)
         torch.manual_seed(0)
         self.device, self.dtype, self.cache_dtype, self.scale = device, dtype, cache_dtype or dtype, scale or 1.0
         slots = REQUESTS * context
@@ -32,12 +33,15 @@ class Rig:
             attention_backend="dcu_mla",
             decode_attention_backend=None,
             prefill_attention_backend=None,
+            enable_deterministic_inference=deterministic,
             speculative_attention_mode="prefill",
             speculative_eagle_topk=1,
             speculative_num_draft_tokens=DRAFTS,
         )
         self.runner = SimpleNamespace(
             use_mla_backend=True,
+            model=torch.nn.Sequential(self.layer),
+            dtype=dtype,
             server_args=self.arguments,
             model_config=SimpleNamespace(kv_lora_rank=LATENT, qk_rope_head_dim=ROPE),
             page_size=page,

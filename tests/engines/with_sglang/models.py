@@ -43,29 +43,25 @@ def deepseek(folder):
 
 
 def _save_deepseek(folder, noise=0.0):
-    """Two dense layers with DeepSeek-V3's latent sizes."""
-    yarn = {
-        "type": "yarn",
-        "factor": 4.0,
-        "original_max_position_embeddings": 128,
-        "mscale": 1.0,
-        "mscale_all_dim": 1.0,
-    }
-    config = transformers.DeepseekV3Config(
-        **_TINY,
-        num_key_value_heads=4,
-        q_lora_rank=64,
+    return save_random(deepseek_config(**_TINY, q_lora_rank=64), folder, noise)
+
+
+def deepseek_config(**sizes):
+    """Dense layers with DeepSeek-V3's latent sizes."""
+    yarn = {"type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
+    return transformers.DeepseekV3Config(
+        **sizes,
+        num_key_value_heads=sizes["num_attention_heads"],
         kv_lora_rank=512,
         qk_rope_head_dim=64,
         qk_nope_head_dim=128,
         v_head_dim=128,
-        first_k_dense_replace=2,
-        rope_scaling={**yarn, "beta_fast": 32.0, "beta_slow": 1.0},
+        first_k_dense_replace=sizes["num_hidden_layers"],
+        rope_scaling=yarn | {"original_max_position_embeddings": sizes["max_position_embeddings"] // 4},
         moe_layer_freq=1,
         topk_method="noaux_tc",
         scoring_func="sigmoid",
     )
-    return _save_random(config, folder, noise)
 
 
 def speculation(folder):
@@ -84,16 +80,13 @@ def speculation(folder):
 
 
 def gemma2(folder):
-    """One of its two layers has a window much shorter than the prompts. Both cap their logits."""
-    config = transformers.Gemma2Config(
-        **_TINY,
-        num_key_value_heads=2,
-        head_dim=64,
-        query_pre_attn_scalar=64,
-        sliding_window=12,
-        hidden_act="gelu_pytorch_tanh",
-    )
-    return _answered_without_ties(_save_random(config, folder), clear_lead=0.004)
+    config = gemma2_config(**_TINY, num_key_value_heads=2, sliding_window=12)
+    return _answered_without_ties(save_random(config, folder), clear_lead=0.004)
+
+
+def gemma2_config(**sizes):
+    """Every other layer has a window. All cap their logits."""
+    return transformers.Gemma2Config(**sizes, head_dim=64, query_pre_attn_scalar=64, hidden_act="gelu_pytorch_tanh")
 
 
 # Weights this large make attention sharp, so that the tokens depend on it.
@@ -108,15 +101,17 @@ _TINY = {
 }
 
 
-def _save_random(config, folder, noise=0.0):
+def save_random(config, folder, noise=0.0, dtype=torch.float32):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Small embeddings, or a model with tied ones only repeats its input.
         model.get_input_embeddings().weight.mul_(0.1)
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
             weight.mul_(1 + noise * torch.randn_like(weight))
-    model.save_pretrained(folder)
+            if name.endswith("sinks"):  # Large enough to take a share from a hundred keys.
+                weight.uniform_(2, 7)
+    model.to(dtype).save_pretrained(folder)
     return str(folder)
 
 

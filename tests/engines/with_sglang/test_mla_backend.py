@@ -64,6 +64,17 @@ def test_sinks_window_and_cap_are_honoured(make_rig, description):
     rig.check(rig.eager(rig.backend, step, sinks=sinks), step, sinks)
 
 
+@ON_EACH_DEVICE
+def test_in_deterministic_mode_a_token_has_the_same_bits_in_every_mode(make_rig, where):
+    rig = make_rig(deterministic=True, context=2560, **where)
+    prefill = rig.step("EXTEND", [0], [2500])
+    expected = rig.eager(rig.backend, prefill)[-1]
+    for mode, new, uncounted in (("DECODE", 1, 0), ("TARGET_VERIFY", DRAFTS, DRAFTS), ("EXTEND", 70, 0)):
+        step = rig.step(mode, [2500 - new, 9, 300], [new] * 3, uncounted)
+        step.q[:new] = prefill.q[-new:]
+        assert torch.equal(rig.eager(rig.backend, step)[new - 1], expected), mode
+
+
 def test_rope_parts_may_come_separately(make_rig):
     rig = make_rig()
     step = rig.step(*STEPS[2])

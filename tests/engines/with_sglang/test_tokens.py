@@ -42,6 +42,14 @@ def test_deepseek_through_our_backend(tmp_path, deepseek):
     assert run.calls == {"varlen", "kvcache+qv", "mla"}
 
 
+@pytest.mark.parametrize("backend", ["attn_hal_mla", "fa3"])
+def test_deterministic_deepseek_makes_one_kind_of_call_cached_or_not(tmp_path, deepseek, backend):
+    options = {"attention_backend": backend, "enable_deterministic_inference": True}
+    run = generate(tmp_path, deepseek, ["usual", "wrong"], INTERPRETED, **options)
+    assert_right_and_sensitive(run, deepseek)
+    assert run.calls == {"kvcache+qv+unsplit"}
+
+
 @pytest.mark.parametrize("backend", ["dcu_mla", "fa3"])
 def test_deepseek_with_pages_of_16_chunked_prefill_and_merged_prefixes(tmp_path, deepseek, release, backend):
     prefix = "SGL" if release.startswith("0.5") else "SGLANG"
