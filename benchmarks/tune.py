@@ -1,8 +1,8 @@
 """Times launch settings of the Triton kernels beside today's, and beside the peers. Needs a GPU.
 
-    python benchmarks/tune.py [--peers FOLDER] 'decode-*:keys=64,stages=3' 'mla-h16:portable=1' 'prefill-*:'
+    python benchmarks/tune.py [--peers FOLDER] 'decode-*:block_n=64,stages=3' 'mla-h16:portable=1' 'prefill-*:'
 
-A trial is a pattern of suite rows, and fields of `Tile` to change; `combine.rows` is the combine kernel's. `portable=1`
+A trial is a pattern of rows, and fields of `Tile` to change; `combine.block_m` is the combine kernel's. `portable=1`
 leaves the Gluon kernels out, `batch_invariant=1` sets that mode, and an upper-case name sets a constant of the planner.
 Trials compile in parallel, and a crash or a hang costs one row.
 """
@@ -24,13 +24,13 @@ from unittest import mock
 import torch
 from peers import load_peers
 
-from attn_hal.bench import Contender, Inputs
+from attn_hal.bench import Contender, Inputs, random_batches
 from attn_hal.bench.contenders import Call, our_call
 from attn_hal.bench.inputs import make_inputs
 from attn_hal.bench.runner import run_workload
 from attn_hal.bench.suite import BUILT_IN, load_suite
 from attn_hal.bench.timing import measure_rates
-from attn_hal.fallbacks.triton import plan, variants
+from attn_hal.fallbacks.triton import plan, plan_line, variants
 from attn_hal.fallbacks.triton.target import target_of
 from attn_hal.hal.dispatch import request_of
 from attn_hal.hal.policy import use
@@ -46,14 +46,15 @@ def changed(settings: dict[str, Any]) -> Iterator[None]:
 
     def choose(variant: variants.Variant, *others: Any) -> Any:
         function, tile = preferred(variant, *others)
-        kind = {"COMBINE": "combine", "RESET": "reset"}.get(variant.name.partition("_")[0], "")
+        kind = {"COMBINE": "combine", "PLAN": "plan"}.get(variant.name.partition("_")[0], "")
         own = {name.rpartition(".")[2]: value for name, value in fields.items() if name.rpartition(".")[0] == kind}
         return function, dataclasses.replace(tile, **own)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(variants, "_preferred", choose))
         for name in settings.keys() - fields.keys():
-            stack.enter_context(mock.patch.object(plan, f"_{name}", settings[name]))
+            owner = plan if hasattr(plan, f"_{name}") else plan_line
+            stack.enter_context(mock.patch.object(owner, f"_{name}", settings[name]))
         yield
 
 
@@ -95,7 +96,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, fromfile_prefix_chars="@")
     parser.add_argument("trials", nargs="+")
     parser.add_argument("--peers")
+    parser.add_argument("--random", type=int, default=0, help="add this many drawn batches to the rows")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    ROWS.update(random_batches(options.random, options.seed))
     trials: dict[str, list[str]] = {}
     for pattern, _, trial in (text.partition(":") for text in options.trials):
         for name in fnmatch.filter(ROWS, pattern):

@@ -34,10 +34,10 @@ def _stand_in(release: str) -> tuple[str, ...]:
     return (f"tests/adapters/test_stand_ins.py::test_right_or_refused[{release}]",)
 
 
-_SEQUENCE, _RESULTS = "fallbacks/triton/common/sequence.py", "fallbacks/triton/common/results.py"
+_MASK, _SEQUENCE, _RESULTS = (f"fallbacks/triton/common/{name}.py" for name in ("mask", "sequence", "results"))
 FAULTS = {
     "triton-window-off-by-one": Fault(
-        _SEQUENCE, "position - S.window_left,", "position - S.window_left + 1,", _cases("triton-cpu and window")
+        _MASK, "position - S.window_left,", "position - S.window_left + 1,", _cases("triton-cpu and window")
     ),
     "triton-dropped-descale": Fault(
         _SEQUENCE, "return scale * k_descale,", "return scale,", _cases("triton-cpu and fp8")

@@ -5,9 +5,10 @@ import importlib.util
 
 import torch
 
+from attn_hal.fallbacks.triton import features
+from attn_hal.hal.ops import Feature, Op, Signature
 from attn_hal.hal.provider import Kernel, Planner, Provider
-from attn_hal.hal.request import FP8_DTYPES, Op
-from attn_hal.hal.signature import FA4_FEATURES, Feature, Signature
+from attn_hal.hal.tensors import FP8_DTYPES
 
 MAX_HEAD_SIZE = 1024
 MAX_VALUE_HEAD_SIZE = 512
@@ -15,8 +16,8 @@ MAX_VALUE_HEAD_SIZE = 512
 
 class TritonProvider(Provider):
     name = "triton"
-    ops = frozenset(Op)
-    features = frozenset(Feature) - FA4_FEATURES
+    ops = frozenset({Op.KVCACHE, Op.VARLEN, Op.MLA, Op.SPARSE_DECODE, Op.SPARSE_PREFILL, Op.MERGE})
+    features = features.PORTABLE | features.APPEND
 
     def version(self) -> str | None:
         # Vendors publish the `triton` package under names of their own.

@@ -14,9 +14,8 @@ from attn_hal.fallbacks.triton.program import Launch, Program, load_program, poi
 from attn_hal.fallbacks.triton.run import kernel_of
 from attn_hal.fallbacks.triton.sizes import input_positions, row_strides, sizes_of
 from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal.ops import Feature, Request, Signature, signature_of
 from attn_hal.hal.provider import Kernel, Planner
-from attn_hal.hal.request import Request
-from attn_hal.hal.signature import Feature, Signature, signature_of
 
 _APPEND_FIELDS = ("k_new", "v_new", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens")
 

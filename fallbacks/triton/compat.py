@@ -40,3 +40,19 @@ def source_type(function: Any) -> Any:
 def implicit_pointers(metadata: Any) -> int:
     """Triton ends a CUDA kernel's parameters with a pointer to TMA descriptors and, from 3.5, one for its profiler."""
     return sum(name.endswith("_scratch_size") for name in metadata._fields)
+
+
+def gluon_spellings() -> tuple[Any, Any, Any, Any]:
+    """The barrier among a partition's warps, the copy by threads, the copy by TMA, and a buffer's change of type."""
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+
+    def spelled_as(owner: Any, new: str, old: str) -> Any:
+        return getattr(owner, new, None) or getattr(owner, old)
+
+    return (
+        spelled_as(gl, "barrier", "thread_barrier"),
+        spelled_as(async_copy, "async_load", "async_copy_global_to_shared"),
+        spelled_as(tma, "async_load", "async_copy_global_to_shared"),
+        spelled_as(gl.shared_memory_descriptor, "reinterpret", "_reinterpret"),
+    )

@@ -7,15 +7,19 @@ import torch
 from attn_hal.fallbacks.triton.common.arguments import KernelConfig, Pointers, Schedule, Sizes, Tile
 from attn_hal.fallbacks.triton.program import Program, pointer_type
 from attn_hal.fallbacks.triton.target import Target
-from attn_hal.hal.request import FLASH_MLA_OPS, FP8_DTYPES, SPARSE_OPS, Op
-from attn_hal.hal.signature import Feature, Signature
+from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Feature, Op, Signature
+from attn_hal.hal.tensors import FP8_DTYPES
 
 _DESCALED = {Feature.FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE}
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def padded(size: int, least: int = 16) -> int:
     """The next power of two; a matrix product needs at least 16."""
-    return max(least, 1 << (size - 1).bit_length())
+    return max(least, 1 << max(size - 1, 0).bit_length())
 
 
 def fp8_name(dtype: torch.dtype) -> str:
@@ -31,6 +35,11 @@ def score_spans(signature: Signature) -> tuple[int, int, int]:
     if head < 16 or padded(dim - head) == head:
         return dim, padded(dim), 0
     return dim, head, padded(dim - head)
+
+
+def in_one_split(signature: Signature) -> bool:
+    """Batch-invariant mode splits keys in a way of its own, whatever `num_splits` is."""
+    return signature.single_split and Feature.BATCH_INVARIANT not in signature.features
 
 
 def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
@@ -55,8 +64,8 @@ def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
         packed_tokens=uses(Feature.PACKED_FP8_KV),
         has_qv=mla or uses(Feature.QV),
         sparse=sparse,
-        varlen_q=uses(Feature.PACKED_Q),
-        varlen_k=uses(Feature.PACKED_KV),
+        varlen_q=uses(Feature.VARLEN_Q),
+        varlen_k=uses(Feature.VARLEN_KV),
         has_seqused_q=uses(Feature.SEQUSED_Q),
         has_seqused_k=(uses(Feature.SEQUSED_K) and not signature.uniform_length) or uses(Feature.TOPK_LENGTH),
         has_batch_idx=uses(Feature.BATCH_IDX),
@@ -65,13 +74,17 @@ def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
         one_scale=mla or not (descaled and uses(Feature.QV)),
         has_sinks=uses(Feature.SINKS),
         has_softcap=uses(Feature.SOFTCAP),
-        scales_late=signature.plain_scale and not (descaled or uses(Feature.SOFTCAP)),
+        positive_scale=uses(Feature.SOFTCAP) or (signature.plain_scale and not descaled),
         has_left_edge=uses(Feature.WINDOW) or uses(Feature.CHUNK),
         chunked=uses(Feature.CHUNK),
         has_max_logits=signature.op is Op.SPARSE_PREFILL,
-        mla_conventions=mla,
+        v_in_k=mla,
+        empty_lse_sign=1 if signature.empty_lse > 0 else -1,
+        sinks_in_lse=signature.sinks_in_lse,
         log2_lse=uses(Feature.LOG2),
         batch_invariant=uses(Feature.BATCH_INVARIANT),
+        single_split=in_one_split(signature),
+        ptx=target.backend == "cuda",
         dependent_launch=target.dependent_launch,
     )
 
@@ -90,7 +103,7 @@ def argument_types(signature: Signature) -> tuple[Pointers, Sizes]:
     sizes: dict[str, Any] = dict.fromkeys(Sizes._fields, "i32")
     sizes |= zip(Sizes._fields, strides(signature.q_dtype) * 2 + strides(signature.kv_dtype) * 2, strict=False)
     sizes |= {"table_batch": "i64", "scale": "fp32", "softcap": "fp32", "descale_strides": ("i32",) * 6}
-    sizes["schedule"] = Schedule(*["i32"] * len(Schedule._fields))
+    sizes["schedule"] = Schedule(*["i32"] * len(Schedule._fields))._replace(partials_at="i32:16")
     return Pointers(**pointers), Sizes(**sizes)
 
 

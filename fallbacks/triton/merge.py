@@ -11,10 +11,9 @@ from attn_hal.fallbacks.triton.portable.combine import merge_states
 from attn_hal.fallbacks.triton.program import Program, load_program, pointer_type
 from attn_hal.fallbacks.triton.run import kernel_of
 from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal.ops import MERGE_TENSORS, MergeRequest
 from attn_hal.hal.provider import Kernel, Planner
-from attn_hal.hal.request import MERGE_TENSORS, MergeRequest
-from attn_hal.hal.signature import is_aligned
-from attn_hal.hal.tensors import has_unit_rows
+from attn_hal.hal.tensors import has_unit_rows, is_aligned
 
 
 class MergeSizes(NamedTuple):

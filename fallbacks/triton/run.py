@@ -13,8 +13,8 @@ from attn_hal.fallbacks.triton.sizes import input_positions
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.devices import on_own_device
 from attn_hal.hal.fastpath.runner import Operand, runner
+from attn_hal.hal.ops import Op, Request
 from attn_hal.hal.provider import Kernel
-from attn_hal.hal.request import Op, Request
 
 _OUT = Request._fields.index("out")
 _inputs = functools.cache(input_positions)
@@ -84,7 +84,7 @@ def launching(steps: Sequence[Step], example: Request, target: Target) -> Kernel
 
     def on_cleared_results(request: Request) -> tuple[Any, ...]:
         out = torch.zeros(new_out[0], dtype=new_out[1], device=target.device)
-        lse = new_lse and torch.full(new_lse[0], -torch.inf, dtype=torch.float32, device=target.device)
+        lse = new_lse and torch.full(new_lse[0], request.empty_lse, dtype=torch.float32, device=target.device)
         return kernel((*request, out, lse))
 
     return on_cleared_results

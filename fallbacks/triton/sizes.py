@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Pointers, Schedule, Sizes
-from attn_hal.hal.request import FLASH_MLA_OPS, SPARSE_OPS, Op, Request, last_row_capacity, table_row_capacity
+from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Op, Request
+from attn_hal.hal.tensors import last_row_capacity, table_row_capacity
 
 _INPUT_POINTERS = Pointers._fields[: Pointers._fields.index("out")]
-NO_SCHEDULE = Schedule(*[0] * len(Schedule._fields))
+_NO_SCHEDULE = Schedule()
 
 
 def input_positions(op: Op) -> list[int]:
@@ -24,67 +25,73 @@ def row_strides(tensor: Tensor | None, batched: bool = False) -> tuple[int, int,
     if tensor is None:
         return 0, 0, 0
     # A dimension of size 1 may carry a stride that breaks the promised alignment.
-    steps = [stride if size > 1 else 0 for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False)]
-    if len(steps) == 2:
-        steps.insert(1 if batched else 0, 0)
-    return steps[0], steps[1], steps[2]
+    sizes, strides = tensor.shape, tensor.stride()
+    first, second = strides[0] * (sizes[0] > 1), strides[1] * (sizes[1] > 1)
+    if len(sizes) == 4:
+        return first, second, strides[2] * (sizes[2] > 1)
+    return (first, 0, second) if batched else (0, first, second)
 
 
-def _descale_strides(descale: Tensor | None) -> tuple[int, int]:
-    if descale is None or descale.numel() == 1:
-        return 0, 0
-    return descale.stride(0), descale.stride(1)
+def _descale_strides(descale: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if descale is None or descale.numel() == 1 else descale.stride()
 
 
-def _key_sizes(request: Request) -> dict[str, int]:
-    cache, table = request.cache, request.page_table
-    if request.op in SPARSE_OPS:
+def _key_sizes(request: Request, sparse: bool) -> tuple[int, int, int, int, int, int, int]:
+    """From `table_batch` to `pages`."""
+    shape, table, table_batch, table_token = request.cache.shape, request.page_table, 0, 0
+    if sparse:
         assert request.indices is not None
-        topk, (batch, token, _) = request.indices.shape[-1], request.indices.stride()
-        sizes = {"table_batch": batch, "table_token": token * (request.indices.shape[1] > 1)}
-        whole = capacity = last = topk
+        table_batch, table_token, _ = request.indices.stride()
+        table_token *= request.indices.shape[1] > 1
+        whole = capacity = last = request.indices.shape[-1]
         rows = request.batch
     elif table is not None:
-        rows, page_size, row = table.shape[0], cache.shape[1], table_row_capacity(table)
-        sizes = {"table_batch": table.stride(0), "table_token": 0}
-        whole, capacity = table.shape[1] * page_size, row * page_size
-        last = last_row_capacity(table) * page_size
+        (rows, width), page_size, table_batch = table.shape, shape[1], table.stride(0)
+        whole, capacity = min(width * page_size, UNBOUNDED), min(table_row_capacity(table) * page_size, UNBOUNDED)
+        last = min(last_row_capacity(table) * page_size, UNBOUNDED)
     else:
-        sizes = {"table_batch": 0, "table_token": 0}
-        rows = cache.shape[0]
-        whole = capacity = last = cache.shape[-3]
-    if cache.numel() == 0 or rows == 0 or capacity == 0:
+        rows = shape[0]
+        whole = capacity = last = shape[-3]
+    if 0 in shape or rows == 0 or capacity == 0:
         whole = capacity = last = 0
-    lengths = {
-        "k_tokens": whole if request.uniform_seqlen_k is None else request.uniform_seqlen_k,
-        "k_capacity": capacity,
-        "last_k_capacity": last,
-    }
-    limit = UNBOUNDED if table is not None else 2**31 - 1
-    return sizes | {name: min(n, limit) for name, n in lengths.items()} | {"cache_rows": rows, "pages": cache.shape[0]}
+    tokens = whole if request.uniform_seqlen_k is None else request.uniform_seqlen_k
+    return table_batch, table_token, tokens, capacity, last, rows, shape[0]
+
+
+def most_visible_keys(sizes: Sizes, whatever_the_cache: bool = False) -> int:
+    """The most keys that one query can see."""
+    capacity = UNBOUNDED if whatever_the_cache else sizes.k_capacity
+    return int(min(capacity, sizes.window_left + sizes.window_right + 1, sizes.chunk or UNBOUNDED))
 
 
 def sizes_of(request: Request) -> Sizes:
     """All but the schedule."""
-    query, mla, by_token = request.query, request.op in FLASH_MLA_OPS, request.op is Op.SPARSE_PREFILL
-    heads, q_tokens = query.shape[-2], 1 if by_token else query.shape[-3]
-    operands = (request.q, request.q, request.k, request.k) if mla else (request.q, request.qv, request.k, request.v)
-    strides = [stride for tensor in operands for stride in row_strides(tensor, by_token)]
-    descales = request.q_descale, request.k_descale, request.k_descale if mla else request.v_descale
-    left, right = request.window
+    shape, mla, sparse = request.query.shape, request.op in FLASH_MLA_OPS, request.op in SPARSE_OPS
+    by_token = request.op is Op.SPARSE_PREFILL
+    q_tokens, (left, right) = 1 if by_token else shape[-3], request.window
+    q, k = row_strides(request.q, by_token), row_strides(request.k, by_token)
+    qv, v = (q, k) if mla else (row_strides(request.qv), row_strides(request.v))
+    k_descale = _descale_strides(request.k_descale)
     return Sizes(
-        **dict(zip(Sizes._fields, strides, strict=False)),
-        **_key_sizes(request),
-        lse_batch=heads * q_tokens * (request.cu_seqlens_q is None),
+        *q,
+        *qv,
+        *k,
+        *v,
+        *_key_sizes(request, sparse),
+        lse_batch=shape[-2] * q_tokens * (request.cu_seqlens_q is None),
         lse_token=1,
         lse_head=q_tokens,
-        descale_strides=tuple(stride for descale in descales for stride in _descale_strides(descale)),
-        sequences=request.batch * (q_tokens if request.op in SPARSE_OPS else 1),
+        descale_strides=(
+            _descale_strides(request.q_descale)
+            + k_descale
+            + (k_descale if mla else _descale_strides(request.v_descale))
+        ),
+        sequences=request.batch * (q_tokens if sparse else 1),
         q_tokens=q_tokens,
         window_left=UNBOUNDED if left < 0 else left,
         window_right=UNBOUNDED - 1 if right < 0 else right,
         chunk=int(request.attention_chunk),
         scale=request.scale,
         softcap=float(request.softcap),
-        schedule=NO_SCHEDULE,
+        schedule=_NO_SCHEDULE,
     )

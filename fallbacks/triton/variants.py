@@ -1,20 +1,20 @@
 """The few compiled kernels that serve one signature, whatever the lengths and the batch size."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 from attn_hal.fallbacks.triton.common.arguments import Tile
-from attn_hal.fallbacks.triton.common.schedule import reset_tile_counter
-from attn_hal.fallbacks.triton.config import attention_program
+from attn_hal.fallbacks.triton.config import attention_program, in_one_split, padded
+from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.fallbacks.triton.portable import tiles
 from attn_hal.fallbacks.triton.portable.attention import portable_attention
 from attn_hal.fallbacks.triton.portable.combine import combine_splits
-from attn_hal.fallbacks.triton.program import Program, compile_program
+from attn_hal.fallbacks.triton.portable.plan_queues import plan_queues
+from attn_hal.fallbacks.triton.program import Launch, Program, compile_program, load_program
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.hal.request import Op
-from attn_hal.hal.signature import Signature
+from attn_hal.hal.ops import Feature, Op, Signature
 
 
 class Variant(Enum):
@@ -22,7 +22,7 @@ class Variant(Enum):
     FEW_ROWS = auto()
     MANY_ROWS = auto()
     PREFILL = auto()
-    RESET = auto()
+    PLAN = auto()
     COMBINE_DEEP = auto()
     COMBINE_WIDE = auto()
 
@@ -37,20 +37,37 @@ def _hopper_choice(variant: Variant, signature: Signature, target: Target) -> tu
 
 
 def variants_of(signature: Signature, target: Target) -> list[Variant]:
+    group, wide = signature.heads // signature.kv_heads, _hopper_choice(Variant.PREFILL, signature, target)
+    on_line = Variant.FEW_ROWS if group <= tiles.FEW_ROWS else Variant.MANY_ROWS
     if signature.op is Op.SPARSE_PREFILL:
-        return [Variant.PREFILL, Variant.RESET]
-    return [each for each in Variant if each is not Variant.CLUSTER or _hopper_choice(each, signature, target)]
+        return [on_line]
+    if signature.op is Op.SPARSE_DECODE:
+        return [on_line, Variant.COMBINE_WIDE] + [Variant.COMBINE_DEEP] * (
+            Feature.BATCH_INVARIANT not in signature.features
+        )
+    if in_one_split(signature):
+        return [Variant.PREFILL, Variant.PLAN]
+    unused = set()
+    if on_line is Variant.MANY_ROWS:
+        unused |= {Variant.CLUSTER, Variant.FEW_ROWS}
+    elif not _hopper_choice(Variant.CLUSTER, signature, target):
+        unused.add(Variant.CLUSTER)
+    if Feature.BATCH_INVARIANT in signature.features:
+        unused |= {Variant.COMBINE_DEEP, Variant.MANY_ROWS} - {on_line}
+    elif wide and wide[1].row_grain:
+        unused.add(Variant.MANY_ROWS)  # The prefill kernel skips a tile's empty rows.
+    return [each for each in Variant if each not in unused]
 
 
 def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile]:
-    if variant is Variant.RESET:
-        return reset_tile_counter, Tile(1, 1, 1, 1)
+    if variant is Variant.PLAN:
+        return plan_queues, Tile(1, 1, 256 // target.warp_size, 1)
     if variant in (Variant.COMBINE_DEEP, Variant.COMBINE_WIDE):
         return combine_splits, tiles.combine_tile(signature, variant is Variant.COMBINE_DEEP)
     if choice := _hopper_choice(variant, signature, target):
         return choice
     if variant is Variant.PREFILL:
-        return portable_attention, replace(tiles.prefill_tile(signature, target), splits=False)
+        return portable_attention, tiles.prefill_tile(signature, target)
     tile_for = tiles.few_rows_tile if variant is Variant.FEW_ROWS else tiles.many_rows_tile
     return portable_attention, tile_for(signature, target)
 
@@ -65,6 +82,41 @@ def program_for(variant: Variant, signature: Signature, target: Target) -> Progr
     raise UnsupportedError(f"No Triton kernel for {signature} fits in {target.shared_memory} bytes of shared memory")
 
 
-def tile_of(program: Program) -> Tile:
-    tile: Tile = program.arguments[2].tile
-    return tile
+@dataclass(frozen=True)
+class LoadedKernel:
+    launch: Launch
+    tile: Tile
+    capacity: int  # programs that the device runs at once
+    descriptor_bytes: int
+
+
+class Kernels(dict[Variant, LoadedKernel]):
+    """A signature's kernels, each loaded when it is first asked for."""
+
+    def __init__(self, signature: Signature, target: Target) -> None:
+        self._signature, self._target, self.variants = signature, target, variants_of(signature, target)
+        self._clusters: dict[int, LoadedKernel] = {}
+
+    def __missing__(self, variant: Variant) -> LoadedKernel:
+        self[variant] = self._load(variant, 1)
+        return self[variant]
+
+    def _load(self, variant: Variant, cluster: int) -> LoadedKernel:
+        program = program_for(variant, self._signature, self._target)
+        loaded, tile = load_program(program, self._target, cluster), program.arguments[2].tile
+        capacity = self._target.num_sms * min(loaded.resident, tile.resident)
+        return LoadedKernel(loaded.launch, tile, capacity, loaded.descriptor_bytes)
+
+    def load_all(self) -> None:
+        side_by_side(self.__getitem__, self.variants)
+
+    def in_clusters(self, size: int) -> LoadedKernel:
+        if size not in self._clusters:
+            self._clusters[size] = self._load(Variant.CLUSTER, size)
+        return self._clusters[size]
+
+    def combiner(self, rows: int, splits: int) -> LoadedKernel:
+        """The combine kernel for this many rows in about this many splits each."""
+        few_rows = rows * padded(self._signature.dim_v) <= 256 * self._target.num_sms
+        deep = Variant.COMBINE_DEEP in self.variants and splits > 8 and few_rows
+        return self[Variant.COMBINE_DEEP if deep else Variant.COMBINE_WIDE]

@@ -35,6 +35,11 @@ for name in registry.names():
     for kernel in (provider, *getattr(provider, "routes", ())):
         assert Feature.BIAS not in kernel.features, kernel
 
+from attn_hal.fallbacks.triton import features
+
+lists = [each for each in vars(features).values() if isinstance(each, frozenset)]
+assert len(lists) >= 5 and not any(Feature.BIAS in each for each in lists)
+
 q = torch.ones(2, 1, 4, 64, dtype=torch.bfloat16)
 dispatch(Request(q, q, q))
 with pytest.raises(UnsupportedError) as raised:

@@ -39,11 +39,12 @@ KERNELS = {
     "mla-e4m3": (replace(LATENT, cache_dtype=torch.float8_e4m3fn), Variant.FEW_ROWS),
     "decode-fnuz": (replace(GQA, dtype=torch.float8_e4m3fnuz, descales="qkv"), Variant.FEW_ROWS),
     "sparse-decode": (Sparse(heads=64, cache_dtype=torch.uint8), Variant.MANY_ROWS),
-    "sparse-prefill": (Sparse(prefill=True, heads=64), Variant.PREFILL),
+    "sparse-prefill": (Sparse(prefill=True, heads=64), Variant.MANY_ROWS),
     "extend-64": (replace(GQA, dim=64), Variant.PREFILL),
+    "extend-e4m3": (replace(GQA, cache_dtype=torch.float8_e4m3fn, descales="kv"), Variant.PREFILL),
     "combine-deep": (LATENT, Variant.COMBINE_DEEP),
     "combine-wide": (EVERY_MASK, Variant.COMBINE_WIDE),
-    "reset": (GQA, Variant.RESET),
+    "plan": (GQA, Variant.PLAN),
 }
 
 

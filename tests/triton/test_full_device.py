@@ -30,6 +30,15 @@ def _skewed(spec, batch, most_queries, most_keys):
     return replace(spec, q_lens=tuple(q_lens), k_lens=tuple(k_lens))
 
 
+def _mixed(spec, *kinds):
+    """Each kind is (count, query tokens, keys). Their lengths are made uneven, and their order is shuffled."""
+    draw = random.Random(len(kinds))
+    pairs = [(q, max(q, k - draw.randint(0, k // 9))) for count, q, k in kinds for _ in range(count)]
+    draw.shuffle(pairs)
+    return replace(spec, q_lens=tuple(q for q, _ in pairs), k_lens=tuple(k for _, k in pairs))
+
+
+TURNS = (9, 1, 700), (1, 1, 30_000), (2, 12, 9000), (1, 40, 20_000), (1, 300, 300), (1, 0, 50)
 GQA = Attention(heads=14, kv_heads=2, dim=128)
 LATENT = Attention(MLA, heads=16, kv_heads=1, dim=576, dim_v=512, page_size=64, packed_q=False)
 CASES = {
@@ -48,6 +57,19 @@ CASES = {
     "extend-96-chunks": _skewed(replace(GQA, dim=96, page_size=32, chunk=700), 20, 300, 3000),
     "extend-leftpad": _skewed(replace(GQA, page_size=None, batch_idx=True, leftpad=(77, 0, 5, 300)), 4, 900, 3000),
     "extend-pages-of-1": _skewed(replace(GQA, page_size=1), 20, 400, 2000),
+    "turns": _mixed(GQA, *TURNS),
+    "turns-among-many-decodes": _mixed(GQA, (290, 1, 400), (2, 25, 12_000), (3, 4, 2000)),
+    "turns-pages-of-1": _mixed(replace(GQA, page_size=1, sinks=torch.float32), *TURNS),
+    "turns-64-window": _mixed(replace(GQA, dim=64, page_size=64, window=(5000, 0), freed_pages=True), *TURNS),
+    "turns-varlen-192": _mixed(replace(GQA, function=VARLEN, page_size=None, dim=192, dim_v=128), *TURNS),
+    "turns-negative-scale": _mixed(replace(GQA, scale=-0.1), *TURNS[2:]),
+    "turns-large-softcap": _mixed(replace(GQA, softcap=1e4), *TURNS[2:]),
+    "turns-fp8": _mixed(replace(GQA, dtype=E4M3, descales="qkv"), *TURNS),
+    "turns-fp8-cache": _mixed(replace(GQA, cache_dtype=E4M3, descales="kv", page_size=1), *TURNS),
+    "turns-fp8-64": _mixed(replace(GQA, dim=64, dtype=torch.float16, cache_dtype=E5M2, window=(900, 0)), *TURNS),
+    "turns-fp8-256": _mixed(replace(GQA, dim=256, cache_dtype=E4M3, descales="kv", softcap=30.0), *TURNS[2:]),
+    "turns-512": _mixed(replace(GQA, dim=512), *TURNS[2:]),
+    "turns-mla": _mixed(replace(GQA, kv_heads=1, dim=64, dim_v=512, qv=True), *TURNS),
     "short-decode": replace(GQA, q_lens=(1, 2, 0, 1), k_lens=(1900, 700, 9, 0), sinks=torch.float32),
     "short-decode-wrong-hint": replace(GQA, q_lens=(1, 9, 1), k_lens=(900, 700, 5), max_seqlen="wrong"),
     "short-decode-fp8": replace(GQA, k_lens=(37, 1, 500), cache_dtype=E4M3, descales="kv", page_size=3),

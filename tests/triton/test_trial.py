@@ -20,7 +20,7 @@ pytest.importorskip("triton", minversion="3.6")
 import triton
 
 from attn_hal.cli import trial_worker
-from attn_hal.fallbacks.triton import compat, plan, program, sm90, target, trial
+from attn_hal.fallbacks.triton import compat, plan, program, sm90, target, trial, variants
 
 CPU = torch.device("cpu")
 SM_90 = target.Target("cuda", 90, 32, 132, 227 << 10, CPU)
@@ -89,7 +89,7 @@ def test_a_shape_that_does_not_compile_falls_back(hopper, monkeypatch, first):
     monkeypatch.setattr(triton, "__version__", LATER)
     monkeypatch.setattr(target, "portable_target", lambda device: replace(INTERPRETED, num_sms=4))
     monkeypatch.setattr(target, "hopper_obstacle", lambda device: None)
-    monkeypatch.setattr(plan, "load_program", load)
+    monkeypatch.setattr(variants, "load_program", load)
     with attn_hal.use("triton"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if first == "warmup":
@@ -105,7 +105,7 @@ def test_the_trial_launches_every_hopper_kernel(monkeypatch):
     def load(wanted, chip, cluster=1):
         return program.Loaded(program.CallLaunch(wanted, lambda *arguments: launched.add(wanted.function.fn)), 2)
 
-    monkeypatch.setattr(plan, "load_program", load)
+    monkeypatch.setattr(variants, "load_program", load)
     for spec in trial_worker.SPECS.values():
         call = spec.build()
         request, signature = request_of(call.callable, **call.arguments)

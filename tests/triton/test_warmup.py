@@ -14,7 +14,7 @@ from attn_hal.warming import warm
 
 pytest.importorskip("triton", minversion="3.4")
 
-from attn_hal.fallbacks.triton import append, merge, plan, program
+from attn_hal.fallbacks.triton import append, merge, program, variants
 
 FP8 = torch.float8_e4m3fn
 # Head counts that no other test uses, so that nothing is compiled yet.
@@ -40,7 +40,7 @@ def asked_for(monkeypatch):
         programs.add(wanted)
         return replace(program.load_program(wanted, target), launch=program.CallLaunch(wanted, lambda *arguments: None))
 
-    for module in (append, merge, plan):
+    for module in (append, merge, variants):
         monkeypatch.setattr(module, "load_program", load)
     return programs
 

@@ -1,11 +1,11 @@
-"""The three arguments of every attention kernel: pointers `P`, run-time sizes `S` and compile-time facts `C`."""
+"""The three arguments of every attention kernel: pointers `P`, run-time sizes `S` and compile-time config `C`."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import triton.language as tl
 
-from attn_hal.hal import request
+from attn_hal.hal.formats import V32
 
 # Anything that device code passes at run time. Triton evaluates annotations, and accepts only its own names.
 if TYPE_CHECKING:
@@ -16,9 +16,9 @@ else:
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
-PACKED_ROPE_OFFSET = tl.constexpr(request.PACKED_ROPE_OFFSET)
-PACKED_TOKEN_BYTES = tl.constexpr(request.PACKED_TOKEN_BYTES)
-PACKED_SCALE_GROUP = tl.constexpr(request.PACKED_SCALE_GROUP)
+PACKED_ROPE_OFFSET = tl.constexpr(V32.rope_offset)
+PACKED_TOKEN_BYTES = tl.constexpr(V32.token_bytes)
+PACKED_SCALE_GROUP = tl.constexpr(V32.group)
 # Lengths that the work plan reads at a time.
 PLAN_WIDTH = tl.constexpr(256)
 # The most programs in a cluster that every Hopper GPU and partition of one can run.
@@ -66,17 +66,17 @@ class Sizes(NamedTuple):
     v_head: Value
     table_batch: Value
     table_token: Value
-    lse_batch: Value
-    lse_token: Value
-    lse_head: Value
-    descale_strides: Value  # (batch, head) for each of q, k and v
-    sequences: Value  # in sparse attention, each query token is one
-    q_tokens: Value  # per batch entry, or in all when packed
     k_tokens: Value  # the length where no tensor gives one
     k_capacity: Value  # the most keys that a row of the cache or table holds
     last_k_capacity: Value  # the same for its last row, which the end of the storage may cut
     cache_rows: Value
     pages: Value
+    lse_batch: Value
+    lse_token: Value
+    lse_head: Value
+    descale_strides: Value  # (batch, head) for each of q, k and v
+    sequences: Value  # in sparse attention, each query token is one
+    q_tokens: Value  # per batch entry, or in all when varlen
     window_left: Value  # UNBOUNDED where there is none
     window_right: Value
     chunk: Value
@@ -84,25 +84,37 @@ class Sizes(NamedTuple):
     softcap: Value
     schedule: Value
 
+    def scheduled(self, schedule: "Schedule") -> "Sizes":
+        return tuple.__new__(Sizes, (*self[:-1], schedule))  # `_replace` would take ten times as long.
+
 
 class Schedule(NamedTuple):
-    """How the work is shared out. A row is one query token of one head; a KV head's rows are packed token by token."""
+    """How the work is shared out. A row is one query token of one head; a KV head's rows run token by token."""
 
-    short_rows: Value  # sequences of at most this many rows go to the split kernel, the others to the tiled kernel
-    slot_rows: Value  # rows that a scratch slot holds; a sequence with more is not split
-    row_tiles: Value  # programs that share a KV head's rows
-    parts: Value  # equal shares of the keys; 0 cuts every sequence into `sequence_slots` even pieces instead
-    even_parts: Value  # fewer, which cut a batch of equal lengths at its seams
-    min_share: Value  # key blocks; in batch-invariant mode, the least in a split
-    overhead: Value  # what starting a sequence costs, in key blocks
-    max_splits: Value  # batch-invariant mode only
-    sequence_slots: Value  # where each sequence has slots of its own
-    first_sequence: Value  # the range of the batch that this launch takes
-    end_sequence: Value
-    slots: Value
-    combiners: Value  # programs of the combine kernel for each sequence
-    tiles: Value
-    l2_keys: Value  # keys of one head that stay in the L2 cache together
+    short_rows: Value = 0  # sequences of at most this many rows belong on the line, the others in the queues
+    row_tiles: Value = 0  # programs that share a KV head's rows
+    max_splits: Value = 0
+    partials_at: Value = 0  # in the scratch memory
+    scratch_rows: Value = 0  # partial results that it holds
+
+    # The line.
+    first_sequence: Value = 0  # the range of the batch that this launch takes
+    end_sequence: Value = 0
+    parts: Value = 0  # equal shares of the keys; 0 cuts every sequence into `sequence_slots` even pieces instead
+    even_parts: Value = 0  # fewer, which cut a batch of equal lengths at its seams
+    min_share: Value = 0  # key blocks; in batch-invariant mode, the least in a split
+    overhead: Value = 0  # what starting a sequence costs, in key blocks
+    slot_rows: Value = 0  # rows of a KV head that a slot holds; a sequence with more is not split
+    sequence_slots: Value = 0  # where each sequence has slots of its own
+    slots: Value = 0
+    combiners: Value = 0  # programs of the combine kernel for each sequence
+
+    # The queues.
+    programs: Value = 0  # that the plan counts on; 0 where there is no plan
+    block_m: Value = 0  # of those programs, for the plan kernel
+    block_n: Value = 0
+    row_grain: Value = 0
+    l2_keys: Value = 0  # keys of one head that stay in the L2 cache together
 
 
 UNBOUNDED = 2**30
@@ -116,12 +128,13 @@ class Tile:
     block_n: int
     warps: int
     stages: int
-    splits: bool = True  # whether work comes as equal parts of the keys, or as whole tiles
-    persistent: bool = False  # a program takes tile after tile
+    queued: bool = False  # whether work comes from the queues, or from the line
+    rehearses: bool = False  # a program runs an empty work while it waits for the plan
+    row_grain: int = 0  # the kernel skips empty rows this many at a time; 0 where it does not
     prefetch_pages: bool = True
-    tma_keys: int = 0  # keys in one copy of the bulk copy engine; 0 where it is not used
+    tma_keys: int = 0  # keys in one TMA copy; 0 where it is not used
     registers: int | None = None
-    resident: int = 4  # the most programs worth running on one core
+    resident: int = 4  # the most programs worth running on one SM
     columns: int = 0  # the combine kernel only
     splits_across_threads: bool = False  # the same; otherwise each thread takes its columns from every split
 
@@ -157,13 +170,17 @@ class KernelConfig:
     one_scale: bool  # q·k and qv·v have the same factor
     has_sinks: bool
     has_softcap: bool
-    scales_late: bool  # the scale is known to be positive, so a row's peak can be found before it
+    positive_scale: bool  # known, so that a row's maximum can be found before scaling
     has_left_edge: bool  # a window or a chunk hides early keys
     chunked: bool
     has_max_logits: bool
-    mla_conventions: bool
+    v_in_k: bool  # MLA: V is the first columns of K
+    empty_lse_sign: int  # of the infinite LSE of a row with no keys
+    sinks_in_lse: bool
     log2_lse: bool
     batch_invariant: bool
+    single_split: bool
+    ptx: bool
     dependent_launch: bool
 
     @property
@@ -172,5 +189,7 @@ class KernelConfig:
 
     @property
     def block_alignment(self) -> int:
-        """Blocks of keys start on a multiple of this, so that no copy crosses a page."""
-        return self.tile.block_n if self.tile_in_one_page else (self.page_size and self.tile.tma_keys) or 1
+        """Blocks of keys start on a multiple of this: no copy crosses a page, and no row's bits depend on its tile."""
+        if self.tile_in_one_page or self.single_split:
+            return self.tile.block_n
+        return (self.page_size and self.tile.tma_keys) or 1

@@ -1,4 +1,4 @@
-"""Where a sequence's queries and keys lie, and which keys each query sees.
+"""Where a sequence's queries and keys lie.
 
 Every index read from a tensor is clamped, so that a bad one cannot reach outside a tensor. These functions take scalars
 or blocks alike, and make no block of their own, so the Gluon kernels call them too.
@@ -28,7 +28,7 @@ def clamp(x: Value, low: Value, high: Value) -> Value:
 
 @triton.jit
 def load_span(offsets: Value, index: Value, total: Value) -> Value:
-    """The start and length of one entry of a packed tensor."""
+    """The start and length of one entry of a varlen tensor."""
     start = clamp(tl.load(offsets + index), 0, total)
     return start, clamp(tl.load(offsets + index + 1), start, total) - start
 
@@ -65,26 +65,6 @@ def load_sequence(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
         k_start = clamp(tl.load(P.cache_leftpad + batch), 0, k_len)
         k_len -= k_start
     return Sequence(batch, q_start, q_len, cache_row, k_start, k_len)
-
-
-@triton.jit
-def visible_keys(S: Value, C: tl.constexpr, seq: Value, token: Value) -> Value:
-    """The keys [low, high) that a sequence's query token sees. Neither bound falls as the token rises."""
-    position = token + seq.k_len - seq.q_len
-    low, high = token * 0, clamp(position + S.window_right + 1, 0, seq.k_len)
-    if C.has_left_edge:
-        low = tl.maximum(position - S.window_left, 0)
-    if C.chunked:
-        chunk_start = tl.maximum(position, 0) // S.chunk * S.chunk
-        low = tl.maximum(low, chunk_start)
-        high = tl.where(position < 0, 0, chunk_start + tl.minimum(high - chunk_start, S.chunk))
-    return low, high
-
-
-@triton.jit
-def block_origin(C: tl.constexpr, low: Value) -> Value:
-    """Where the first block of keys starts: at `low`, unless blocks have to stay inside pages."""
-    return low // C.block_alignment * C.block_alignment
 
 
 @triton.jit
@@ -146,13 +126,3 @@ def load_scales(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value)
     k_descale = load_descale(P.k_descale, S, C, 1, seq.batch, kv_head)
     v_descale = load_descale(P.v_descale, S, C, 2, seq.batch, kv_head)
     return scale * k_descale, scale * v_descale, v_descale
-
-
-@triton.jit
-def cap_scores(S: Value, scores: Value) -> Value:
-    """Softcap, on base-2 scores."""
-    cap = S.softcap * LOG2E
-    x = scores * (1.0 / cap)
-    # The quotient cancels near 0, which a large cap would magnify.
-    series = x * (1.0 + x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0))
-    return cap * tl.where(tl.abs(x) < 0.1, series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2E)) + 1.0))

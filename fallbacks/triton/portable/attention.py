@@ -6,38 +6,38 @@ import triton
 import triton.language as tl
 
 from attn_hal.fallbacks.triton.common.arguments import INF, PACKED_ROPE_OFFSET, PACKED_SCALE_GROUP, PLAN_WIDTH, Value
-from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.common.fp8 import fp8_to_half, half_range_scale, to_float
+from attn_hal.fallbacks.triton.common.mask import apply_mask, logit_scale, row_mask, transform_scores
 from attn_hal.fallbacks.triton.common.results import (
     clear_tokens_outside_sequences,
     finish_work,
-    finite_max,
     store_out,
     store_partial,
 )
 from attn_hal.fallbacks.triton.common.schedule import first_cursor, has_work, take_work
 from attn_hal.fallbacks.triton.common.sequence import (
-    cap_scores,
-    clamp,
     is_slot,
     load_pages,
     load_scales,
     locate_keys,
     query_offsets,
-    visible_keys,
 )
+from attn_hal.fallbacks.triton.common.softmax import along_keys, online_softmax, split_sign
+from attn_hal.fallbacks.triton.common.work import ceil_div
 
 
 class Queries(NamedTuple):
     """A tile of rows, ready to multiply."""
 
+    rows: Value
     head: Value  # the two spans of q
     tail: Value
     qv: Value
     k_scale: Value
     v_scale: Value
-    low: Value  # each row's visible keys
-    high: Value
+    sign: Value  # and the size, of the scale that transformed scores need
+    scale: Value
+    mask: Value
 
 
 @triton.jit
@@ -79,7 +79,8 @@ def _as_half(C: tl.constexpr, block: Value, factor: Value) -> Value:
 
 
 @triton.jit
-def _load_queries(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value, rows: Value) -> Value:
+def _load_queries(P: Value, S: Value, C: tl.constexpr, work: Value) -> Value:
+    seq, kv_head, rows = work.seq, work.kv_head, work.first_row + tl.arange(0, C.tile.block_m)
     wanted = rows < seq.q_len * C.group
     head, tail = _load_spans(C, P.q + query_offsets(C, seq, kv_head, rows, (S.q_batch, S.q_token, S.q_head)), wanted)
     qv_rows = P.qv + query_offsets(C, seq, kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
@@ -93,11 +94,11 @@ def _load_queries(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Valu
         factor = 1.0
         if P.q.dtype.element_ty == tl.bfloat16:
             largest = _largest(head, _largest(tail, _largest(qv, tl.zeros([C.tile.block_m], tl.float32))))
-            factor, inverse = half_range_scale(largest[:, None])
-            k_scale, v_scale = k_scale * inverse, v_scale * inverse
+            factor, inverse = half_range_scale(largest)
+            factor, k_scale, v_scale = factor[:, None], k_scale * inverse, v_scale * inverse
         head, tail, qv = _as_half(C, head, factor), _as_half(C, tail, factor), _as_half(C, qv, factor)
-    low, high = visible_keys(S, C, seq, rows // C.group)
-    return Queries(head, tail, qv, k_scale, v_scale, low, high)
+    sign, scale = split_sign(logit_scale(S, C, k_scale if C.one_scale else tl.cast(1.0, tl.float32)))
+    return Queries(rows, head, tail, qv, k_scale, v_scale, sign, scale, row_mask(S, C, work, rows[:, None]))
 
 
 @triton.jit
@@ -157,7 +158,7 @@ def _attend_blocks(
             wanted = is_slot(S, C, entries)
         elif not MASKED:
             wanted = None
-        elif C.has_left_edge and C.tile_in_one_page:
+        elif C.has_left_edge and C.block_alignment > 1:
             wanted = (keys >= low) & (keys < high)
         else:
             wanted = keys < high
@@ -168,7 +169,7 @@ def _attend_blocks(
         else:
             k_head, k_tail = _load_spans(C, k_rows, wanted)
             k_head, k_tail = _widen(C, k_head), _widen(C, k_tail)
-            v_rows = k_rows if C.mla_conventions else v_base + outer * S.v_outer + token * S.v_token
+            v_rows = k_rows if C.v_in_k else v_base + outer * S.v_outer + token * S.v_token
             v = _widen(C, _load_columns(v_rows, wanted, 0, C.dim_v_padded, C.dim_v))
 
         scores = tl.zeros([C.tile.block_m, C.tile.block_n], tl.float32)
@@ -176,27 +177,23 @@ def _attend_blocks(
             scores = tl.dot(queries.head, tl.trans(k_head), scores)
         if C.dim_tail > 0:
             scores = tl.dot(queries.tail, tl.trans(k_tail), scores)
-        if not C.has_qv:
-            scores *= queries.k_scale
-        elif C.one_scale:
-            scores = tl.dot(queries.qv, tl.trans(v), scores) * queries.k_scale
-        else:
-            scores = scores * queries.k_scale + tl.dot(queries.qv, tl.trans(v)) * queries.v_scale
-        if C.has_softcap:
-            scores = cap_scores(S, scores)
+        scale = along_keys(queries.k_scale, 1)
+        if C.has_qv and C.one_scale:
+            scores = tl.dot(queries.qv, tl.trans(v), scores)
+        elif C.has_qv:
+            from_v = tl.dot(queries.qv, tl.trans(v)) * along_keys(queries.v_scale, 1)
+            scores, scale = tl.fma(scores, scale, from_v), 1.0
+        scores = transform_scores(P, S, C, work, queries.rows[:, None], keys[None, :], scores, scale)
+        if not C.positive_scale:
+            scores *= along_keys(queries.sign, 1)
         if C.sparse:
             scores = tl.where(wanted[None, :], scores, -INF)
         elif MASKED:
-            visible = keys[None, :] < queries.high[:, None]
-            if C.has_left_edge:
-                visible &= keys[None, :] >= queries.low[:, None]
-            scores = tl.where(visible, scores, -INF)
+            scores = apply_mask(C, queries.mask, start, tl.arange(0, C.tile.block_n)[None, :], scores)
 
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        base = finite_max(new_max)
-        p, alpha = tl.exp2(scores - base[:, None]), tl.exp2(row_max - base)
+        p, alpha, row_max = online_softmax(scores, queries.scale, tl.max(scores, 1), row_max, 1)
         acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
-        row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
+        row_sum = row_sum * alpha + tl.sum(p, 1)
     return acc, row_max, row_sum
 
 
@@ -209,38 +206,33 @@ def _empty_softmax(C: tl.constexpr) -> Value:
 @triton.jit
 def _attend(P: Value, S: Value, C: tl.constexpr, work: Value) -> None:
     KEYS: tl.constexpr = C.tile.block_n
-    rows, columns = work.first_row + tl.arange(0, C.tile.block_m), tl.arange(0, C.dim_v_padded)
-    queries = _load_queries(P, S, C, work.seq, work.kv_head, rows)
+    queries = _load_queries(P, S, C, work)
+    rows, columns = queries.rows, tl.arange(0, C.dim_v_padded)
     start, softmax = work.origin, _empty_softmax(C)
-    # With many rows, arithmetic sets the pace, so only the blocks at the edges are masked.
-    if not (C.tile.splits or C.sparse):
+    # With many rows, arithmetic sets the pace, so only the blocks at the edges are masked. The two loops may round
+    # differently.
+    if C.tile.queued and not C.single_split:
         if C.has_left_edge:
-            edge = start + (clamp(work.high, start, work.shared_low) - start + KEYS - 1) // KEYS * KEYS
+            edge = start + ceil_div(tl.maximum(tl.minimum(work.high, work.shared_low) - start, 0), KEYS) * KEYS
             softmax = _attend_blocks(P, S, C, work, queries, softmax, start, edge, True)
             start = edge
         edge = start + tl.maximum(work.shared_high - start, 0) // KEYS * KEYS
         softmax = _attend_blocks(P, S, C, work, queries, softmax, start, edge, False)
         start = edge
     acc, row_max, row_sum = _attend_blocks(P, S, C, work, queries, softmax, start, work.high, True)
-    factor = finish_work(P, S, C, work, rows, row_max, row_sum)
+    factor = finish_work(P, S, C, work, rows, row_max * queries.scale, row_sum)
     if work.slot < 0:
         store_out(P, S, C, work, rows[:, None], columns[None, :], acc * factor[:, None])
-    elif C.tile.splits:
+    else:
         store_partial(P, S, C, work, rows[:, None], columns[None, :], acc)
 
 
 @triton.jit
 def portable_attention(P: Value, S: Value, C: tl.constexpr) -> None:
-    lanes = tl.arange(0, PLAN_WIDTH)
-    wait_for_previous_kernel(C)
-    cursor = first_cursor(P, S, C, lanes)
-    if C.tile.splits:
-        while has_work(S, cursor):
-            work, cursor = take_work(P, S, C, cursor)
-            if work.exists:
-                _attend(P, S, C, work)
-    else:
-        work, _ = take_work(P, S, C, cursor)
-        if work.exists:
+    threads = tl.arange(0, PLAN_WIDTH)
+    cursor = first_cursor(P, S, C, threads)
+    while has_work(S, C, cursor):
+        work, cursor = take_work(P, S, C, cursor)
+        if work.first_row >= 0:
             _attend(P, S, C, work)
-    clear_tokens_outside_sequences(P, S, C, lanes)
+    clear_tokens_outside_sequences(P, S, C, threads)

@@ -5,55 +5,12 @@ import triton.language as tl
 
 from attn_hal.fallbacks.triton.common.arguments import INF, LN2, LOG2E, Value
 from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
-from attn_hal.fallbacks.triton.common.results import (
-    finish_rows,
-    finite_max,
-    out_rows,
-    partial_stats,
-    partial_sums,
-)
-from attn_hal.fallbacks.triton.common.schedule import splits_of
+from attn_hal.fallbacks.triton.common.line import splits_on_line
+from attn_hal.fallbacks.triton.common.queue import ROW_MULTIPLE, SPLIT_ROWS, find_split_row, plan_header
+from attn_hal.fallbacks.triton.common.results import finish_rows, load_partial, out_rows, sum_partials
 from attn_hal.fallbacks.triton.common.sequence import load_scales, load_sequence
-
-
-@triton.jit
-def _load_split(P: Value, S: Value, C: tl.constexpr, place: Value, splits: Value, split: Value) -> Value:
-    """Where the sums of these splits lie, whether they exist, and their peaks and totals."""
-    kv_head, rows, wanted = place
-    first_slot, second_slot, count = splits
-    slot, exists = tl.where(split == 0, first_slot, second_slot + split - 1), (split < count) & wanted
-    stats = partial_stats(P, S, C, slot, kv_head, rows)
-    maxes, row_sums = tl.load(stats, mask=exists, other=-INF), tl.load(stats + 1, mask=exists, other=0.0)
-    return partial_sums(P, S, C, slot, kv_head, rows), exists, maxes, row_sums
-
-
-@triton.jit
-def _fold_across_threads(
-    P: Value, S: Value, C: tl.constexpr, place: Value, columns: Value, splits: Value, first: Value, row_max: Value
-) -> Value:
-    """The sums and total of `tile.block_n` splits of one row, against a new peak."""
-    sums, exists, maxes, row_sums = _load_split(P, S, C, place, splits, first + tl.arange(0, C.tile.block_n)[:, None])
-    sums = tl.load(sums + columns, mask=exists, other=0.0)
-    row_max = tl.maximum(row_max, tl.max(maxes, 0, keep_dims=True))
-    p = tl.exp2(maxes - finite_max(row_max))
-    return tl.sum(sums * p, 0, keep_dims=True), tl.sum(row_sums * p, 0, keep_dims=True), row_max
-
-
-@triton.jit
-def _fold_in_threads(
-    P: Value, S: Value, C: tl.constexpr, place: Value, columns: Value, splits: Value, first: Value, row_max: Value
-) -> Value:
-    """The same for several rows. All loads start at once, and nothing passes between threads."""
-    parts: Value = ()
-    for split in tl.static_range(C.tile.block_n):
-        sums, exists, maxes, row_sums = _load_split(P, S, C, place, splits, first + split)
-        parts += ((tl.load(sums + columns, mask=exists, other=0.0), maxes, row_sums),)
-        row_max = tl.maximum(row_max, maxes)
-    acc, row_sum = tl.zeros_like(parts[0][0]), tl.zeros_like(row_max)
-    for split in tl.static_range(C.tile.block_n):
-        weight = tl.exp2(parts[split][1] - finite_max(row_max))
-        acc, row_sum = acc + parts[split][0] * weight, row_sum + parts[split][2] * weight
-    return acc, row_sum, row_max
+from attn_hal.fallbacks.triton.common.softmax import finite_max, online_softmax
+from attn_hal.fallbacks.triton.common.work import ceil_div
 
 
 @triton.jit
@@ -66,33 +23,56 @@ def _combine_block(P: Value, S: Value, C: tl.constexpr, seq: Value, block: Value
     columns, wanted = column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :], rows < seq.q_len * C.group
     _, _, v_descale = load_scales(P, S, C, seq, kv_head)
     acc, row_sum = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
-    row_max, place = row_sum - INF, (kv_head, rows, wanted)
-    for first in range(0, splits[2], C.tile.block_n):
+    row_max, place = row_sum - INF, (kv_head, rows, columns, wanted)
+    for first in range(0, splits.count, C.tile.block_n):
         if C.tile.splits_across_threads:
-            more_acc, more_sum, new_max = _fold_across_threads(P, S, C, place, columns, splits, first, row_max)
+            accs, maxes, sums = load_partial(P, S, C, splits, first + tl.arange(0, C.tile.block_n)[:, None], place)
+            p, alpha, new_max = online_softmax(maxes, None, tl.max(maxes, 0, keep_dims=True), row_max, 0)
+            more_acc, more_sum = tl.sum(accs * p, 0, keep_dims=True), tl.sum(sums * p, 0, keep_dims=True)
         else:
-            more_acc, more_sum, new_max = _fold_in_threads(P, S, C, place, columns, splits, first, row_max)
-        alpha = tl.exp2(row_max - finite_max(new_max))
-        acc, row_sum, row_max = acc * alpha + more_acc, row_sum * alpha + more_sum, new_max
+            more_acc, new_max, more_sum = sum_partials(P, S, C, splits, first, C.tile.block_n, place, row_max)
+            alpha = tl.exp2(row_max - finite_max(new_max))
+        acc, row_max, row_sum = acc * alpha + more_acc, new_max, row_sum * alpha + more_sum
     factor = finish_rows(P, S, C, seq, kv_head, rows, wanted & (column_block == 0), row_max, row_sum) * v_descale
     pointers = out_rows(P, S, C, seq, kv_head, rows) + columns
     tl.store(pointers, acc * factor, mask=wanted & (columns < C.dim_v))
 
 
 @triton.jit
-def combine_splits(P: Value, S: Value, C: tl.constexpr) -> None:
+def _combine_line(P: Value, S: Value, C: tl.constexpr) -> None:
     plan = S.schedule
     index, block = plan.first_sequence + tl.program_id(0) // plan.combiners, tl.program_id(0) % plan.combiners
-    # The split kernel has waited for the inputs already, so they can be read while it runs.
+    # The attention kernel has waited for the inputs already, so they can be read while it runs.
     seq = load_sequence(P, S, C, index)
     rows = seq.q_len * C.group
-    blocks = (rows + C.tile.block_m - 1) // C.tile.block_m * (C.kv_heads * C.dim_v_padded // C.tile.columns)
+    blocks = ceil_div(rows, C.tile.block_m) * (C.kv_heads * C.dim_v_padded // C.tile.columns)
     wait_for_previous_kernel(C)
     if (block < blocks) & (rows <= plan.slot_rows):
-        splits = splits_of(P, S, C, index)
-        while (splits[2] > 1) & (block < blocks):
+        splits = splits_on_line(P, S, C, index)
+        while (splits.count > 1) & (block < blocks):
             _combine_block(P, S, C, seq, block, splits)
             block += plan.combiners
+
+
+@triton.jit
+def _combine_queues(P: Value, S: Value, C: tl.constexpr) -> None:
+    COLUMN_BLOCKS: tl.constexpr = C.dim_v_padded // C.tile.columns
+    tl.static_assert(ROW_MULTIPLE % C.tile.block_m == 0)
+    # The attention kernel has waited for the plan already, so it can be read while that runs.
+    blocks = tl.load(plan_header(P) + SPLIT_ROWS) // C.tile.block_m * COLUMN_BLOCKS
+    for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
+        seq, place, splits = find_split_row(P, S, C, block // COLUMN_BLOCKS * C.tile.block_m)
+        wait_for_previous_kernel(C)
+        _combine_block(P, S, C, seq, place // C.tile.block_m * COLUMN_BLOCKS + block % COLUMN_BLOCKS, splits)
+    wait_for_previous_kernel(C)  # The next kernel waits for this one alone.
+
+
+@triton.jit
+def combine_splits(P: Value, S: Value, C: tl.constexpr) -> None:
+    if S.schedule.programs > 0:
+        _combine_queues(P, S, C)
+    else:
+        _combine_line(P, S, C)
 
 
 @triton.jit

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attn_hal.fallbacks.triton.common.arguments import Tile
-from attn_hal.fallbacks.triton.config import padded, score_spans
+from attn_hal.fallbacks.triton.config import in_one_split, padded, score_spans
 from attn_hal.fallbacks.triton.target import Target
-from attn_hal.hal.request import SPARSE_OPS
-from attn_hal.hal.signature import Feature, Signature
+from attn_hal.hal.ops import SPARSE_OPS, Feature, Signature
 
 FEW_ROWS = 16
 
@@ -60,7 +59,7 @@ def shrinking(tile: Tile) -> Iterator[Tile]:
 
 
 def few_rows_tile(signature: Signature, target: Target) -> Tile:
-    """For the split kernel, where memory sets the pace."""
+    """For the line, where memory sets the pace."""
     width = _width(signature)
     if signature.op in SPARSE_OPS:
         tile = Tile(FEW_ROWS, 32, 4, 3)
@@ -72,20 +71,17 @@ def few_rows_tile(signature: Signature, target: Target) -> Tile:
 
 
 def many_rows_tile(signature: Signature, target: Target) -> Tile:
-    """For the split kernel, with a large group or several query tokens."""
+    """For the line, with a large group or several query tokens."""
     dim_v = padded(signature.dim_v)
     tile = Tile(64, 64, 4, 3) if dim_v <= 128 else Tile(64, 32, 4 if dim_v <= 256 else 8, 3)
     return _fitted(tile, signature, target)
 
 
 def prefill_tile(signature: Signature, target: Target) -> Tile:
-    """For the tiled kernel."""
-    dim_v = padded(signature.dim_v)
-    if signature.op in SPARSE_OPS and signature.heads <= FEW_ROWS:
-        return few_rows_tile(signature, target)
-    if dim_v > 256 or signature.op in SPARSE_OPS:
-        return many_rows_tile(signature, target)
-    return _fitted(Tile(128, 64, 8, 3), signature, target)
+    """For the queues. Under `num_splits=1` it decodes too."""
+    if padded(signature.dim_v) > 256 or in_one_split(signature):
+        return replace(many_rows_tile(signature, target), queued=True)
+    return _fitted(Tile(128, 64, 8, 3, queued=True), signature, target)
 
 
 def combine_tile(signature: Signature, deep: bool) -> Tile:

@@ -1,4 +1,4 @@
-"""Gluon kernels for Hopper, and the shapes that each takes. Anything else falls to the portable kernel."""
+"""Gluon kernels for Hopper, and the calls that each takes. Anything else falls to the portable kernel."""
 
 import math
 from dataclasses import replace
@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 
+from attn_hal.fallbacks.triton import features
 from attn_hal.fallbacks.triton.common.arguments import Tile
 from attn_hal.fallbacks.triton.config import padded, score_spans
 from attn_hal.fallbacks.triton.sm90.decode import decode_attention
 from attn_hal.fallbacks.triton.sm90.decode_cluster import decode_cluster_attention
 from attn_hal.fallbacks.triton.sm90.mla import mla_attention
 from attn_hal.fallbacks.triton.sm90.prefill import prefill_attention
-from attn_hal.hal.request import FLASH_MLA_OPS, SPARSE_OPS
-from attn_hal.hal.signature import Feature, Signature
+from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Feature, Signature
 
 Choice = tuple[Any, Tile] | None
 
 # Of a multiprocessor's 228 KiB, what is left for tiles after each program's reserve, barriers and reductions.
 _SHARED_MEMORY, _PER_PROGRAM = 228 << 10, 3 << 10
+_FP8_IN_HARDWARE = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def _copies_in_16_bytes(signature: Signature) -> bool:
@@ -34,10 +35,10 @@ def _transposed_key_bytes(signature: Signature) -> int:
     """Shared memory for one key in the transposed products, or 0 where they can't take the signature."""
     _, head, tail = score_spans(signature)
     dim_v, element = padded(signature.dim_v), signature.kv_dtype.itemsize
-    converts = element == 2 or signature.kv_dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    converts = element == 2 or signature.kv_dtype in _FP8_IN_HARDWARE
     wide_enough = dim_v * element >= 128 and head * element >= 32 and not 0 < tail * element < 32
     fits = signature.op not in SPARSE_OPS and _copies_in_16_bytes(signature) and converts and wide_enough
-    return (head + tail + dim_v) * element * fits
+    return (head + tail + dim_v) * element * (fits and signature.features <= features.SM90_DECODE)
 
 
 def _transposed_stages(signature: Signature, keys: int, resident: int) -> int:
@@ -67,25 +68,43 @@ def cluster_decode(signature: Signature) -> Choice:
 
 def many_rows(signature: Signature) -> Choice:
     _, head, tail = score_spans(signature)
-    if _copies_in_16_bytes(signature) and _has_qv(signature) and (head, tail, signature.dim_v) == (64, 0, 512):
+    if not (signature.features <= features.SM90_MLA and _copies_in_16_bytes(signature) and signature.dim_v == 512):
+        return None
+    if _has_qv(signature) and (head, tail) == (64, 0):
         return mla_attention, Tile(64, 64, 4, 2, registers=168, resident=1)
+    if not _has_qv(signature) and (head, tail) == (512, 0) and signature.kv_dtype.itemsize == 2:
+        return mla_attention, Tile(64, 32, 4, 2, registers=168, resident=1)
     return None
 
 
 def prefill(signature: Signature) -> Choice:
-    if _has_qv(signature):
-        choice = many_rows(signature)
-        return choice and (choice[0], Tile(64, 64, 4, 2, splits=False, persistent=True, registers=168, resident=1))
+    if choice := many_rows(signature):
+        return choice[0], replace(choice[1], queued=True, rehearses=True)
     _, head, tail = score_spans(signature)
     dim, dim_v = head + tail, padded(signature.dim_v)
-    if not _copies_in_16_bytes(signature) or signature.kv_dtype.itemsize != 2 or dim > 256 or not 32 <= dim_v <= 256:
+    takes = signature.features <= features.SM90_PREFILL and not _has_qv(signature) and _copies_in_16_bytes(signature)
+    if not takes or dim > 256 or not 32 <= dim_v <= 256:
         return None
-    keys = 128 if dim <= 192 and dim_v <= 128 else 64
+    tile = Tile(128, 128, 4, 2, queued=True, rehearses=True, row_grain=64, registers=168, resident=1)
+    if signature.kv_dtype.itemsize == 1:
+        return _prefill_on_fp8(signature, tile)
+    # Models with small heads have short windows, of which a long block is mostly masked.
+    short_window = max(dim, dim_v) <= 64 and Feature.WINDOW in signature.features
+    keys = 128 if dim <= 192 and dim_v <= 128 and not short_window else 64
     run = math.gcd(signature.page_size or keys, keys)
     tma_keys = run if run >= 16 and not (signature.page_size and Feature.LEFTPAD in signature.features) else 0
     # A third stage hides the page lookups. Per-thread copies would rather have that memory as L1 cache.
-    stages = 3 if signature.page_size and tma_keys and max(dim, dim_v) <= 128 else 2
-    # With small heads the softmax sets the pace, and there are registers for a third consumer.
-    rows, registers = (192, 128) if tma_keys and dim_v <= 64 and dim <= 128 else (128, 168)
-    tile = Tile(rows, keys, 4, stages, splits=False, persistent=True, registers=registers, resident=1)
-    return prefill_attention, replace(tile, tma_keys=tma_keys)
+    stages = 3 + short_window if signature.page_size and tma_keys and max(dim, dim_v) <= 128 else 2
+    if tma_keys and dim_v <= 64 and dim <= 128:
+        # With small heads the softmax sets the pace, and there are registers for a third consumer.
+        tile = replace(tile, block_m=192, registers=128)
+    return prefill_attention, replace(tile, block_n=keys, stages=stages, tma_keys=tma_keys)
+
+
+def _prefill_on_fp8(signature: Signature, tile: Tile) -> Choice:
+    _, dim, tail = score_spans(signature)
+    dim_v, wide_q = padded(signature.dim_v), signature.q_dtype.itemsize == 2
+    same_type = wide_q or signature.q_dtype == signature.kv_dtype
+    if signature.kv_dtype not in _FP8_IN_HARDWARE or not same_type or tail or min(dim, dim_v) < 64:
+        return None
+    return prefill_attention, replace(tile, block_n=128 if max(dim, dim_v) <= 128 else 32 if wide_q else 64)

@@ -1,7 +1,7 @@
-"""MLA with many heads, dense or sparse: 64 rows against a 512-wide latent.
+"""64 rows against values 512 wide: MLA with many heads, dense or sparse, and plain attention at head size 512.
 
-Their sums fill two warp groups' registers. The first computes the scores, hands the weights to the second through
-shared memory, and each multiplies them by half of the latent. A third loads the keys, and widens them if they are FP8.
+Their `acc` fills two warp groups' registers. The first computes the scores, hands `p` to the second through shared
+memory, and each multiplies it by half of V. A third takes the work, loads the keys, and widens them if they are FP8.
 """
 
 from typing import NamedTuple
@@ -18,16 +18,15 @@ from attn_hal.fallbacks.triton.common.arguments import (
     PACKED_TOKEN_BYTES,
     Value,
 )
-from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.common.fp8 import to_float
-from attn_hal.fallbacks.triton.common.results import clear_tokens_outside_sequences, finish_work, store_partial
+from attn_hal.fallbacks.triton.common.results import clear_tokens_outside_sequences, finish_work
 from attn_hal.fallbacks.triton.common.schedule import first_cursor, has_work, take_work
 from attn_hal.fallbacks.triton.common.sequence import load_scales, query_offsets
+from attn_hal.fallbacks.triton.common.work import block_count
+from attn_hal.fallbacks.triton.sm90.mailbox import make_mailbox, receive_work, send_end, send_work
 from attn_hal.fallbacks.triton.sm90.pipeline import (
     GROUP_THREADS,
     PLAIN,
-    block_count,
-    columns_of,
     copy_layout,
     copy_rows,
     finish_copies,
@@ -38,7 +37,7 @@ from attn_hal.fallbacks.triton.sm90.pipeline import (
     mark_ready,
     mma_layout,
     operand_buffers,
-    plan_lanes,
+    plan_threads,
     prefetch_rows,
     ready_when_copied,
     row_pieces,
@@ -48,14 +47,14 @@ from attn_hal.fallbacks.triton.sm90.pipeline import (
 )
 from attn_hal.fallbacks.triton.sm90.rows import (
     GROUP_ROWS,
-    apply_mask,
     as_left_operand,
+    block_logits,
     empty_softmax,
     finish_row_sum,
-    online_softmax,
-    scale_early,
     scale_rows,
-    store_rows,
+    scales_of,
+    softmax_step,
+    store_acc,
 )
 
 _HALF = gl.constexpr(256)
@@ -64,13 +63,14 @@ _PIECES = gl.constexpr(4)
 
 
 class Buffers(NamedTuple):
+    mailbox: Value
     q: Value
     qv: Value
     k: Value
     v: Value
     missing: Value  # sparse attention: -inf for each index that names no key, else 0
     p: Value
-    factors: Value  # for the second group's sums: each block's decay, then the final factor
+    factors: Value  # for the second group's `acc`: each block's `alpha`, then the final factor
     q_pipe: Value
     kv_pipe: Value
     p_pipe: Value
@@ -121,7 +121,8 @@ def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Val
     wait_free(buffers.q_pipe, turn)
     if C.q_fp8 == "":
         copy_rows(buffers.q.index(0), q, wanted, 0, C.dim)
-        copy_rows(buffers.qv.index(0), qv, wanted, 0, C.dim_v)
+        if C.has_qv:
+            copy_rows(buffers.qv.index(0), qv, wanted, 0, C.dim_v)
         ready_when_copied(buffers.q_pipe, turn)
     else:
         _store_widened(
@@ -144,7 +145,7 @@ def _load_keys(
     entries = look_up_block(P, S, C, work, block + 2)
     if WIDENS:
         # Registers hold only one block, so the next can come no nearer than L2 while this one is widened.
-        BYTES: gl.constexpr = PACKED_TOKEN_BYTES if C.packed_tokens else C.dim_v + C.dim * C.mla_conventions
+        BYTES: gl.constexpr = PACKED_TOKEN_BYTES if C.packed_tokens else C.dim_v + C.dim * C.v_in_k
         prefetch_rows(located[1], located[2], BYTES)
     stage = wait_free(buffers.kv_pipe, turn)
     if WIDENS:
@@ -163,9 +164,10 @@ def _load_keys(
 @gluon.jit
 def _produce(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
     q_turn, turn = gl.to_tensor(0), gl.to_tensor(0)
-    while tl.condition(has_work(S, cursor), disable_licm=True):
+    while tl.condition(has_work(S, C, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
-        if work.exists:
+        if work.first_row >= 0:
+            send_work(buffers.mailbox, q_turn, work)
             first = look_up_block(P, S, C, work, 0)
             ahead = locate_block(P, S, C, work, 0, first), look_up_block(P, S, C, work, 1)
             # Hoisting would spill registers.
@@ -176,102 +178,94 @@ def _produce(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value)
                 if block == 0:
                     _load_queries(P, S, C, buffers, work, q_turn)
             q_turn += 1
-    clear_tokens_outside_sequences(P, S, C, plan_lanes())
+    send_end(buffers.mailbox, q_turn)
+    clear_tokens_outside_sequences(P, S, C, plan_threads())
     finish_copies()
 
 
 @gluon.jit
-def _store_half(
-    P: Value, S: Value, C: gl.constexpr, work: Value, FIRST: gl.constexpr, sums: Value, factor: Value
-) -> None:
-    if work.slot < 0:
-        store_rows(P, S, C, work, work.first_row, FIRST, scale_rows(sums, factor))
-    elif C.tile.splits:
-        layout: gl.constexpr = sums.type.layout
-        rows, columns = rows_of(GROUP_ROWS, layout), columns_of(_HALF, layout)
-        store_partial(P, S, C, work, work.first_row + rows[:, None], FIRST + columns[None, :], sums)
-
-
-@gluon.jit
 def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_scale: Value, v_scale: Value) -> Value:
-    """A block's scores, and the scale that they still need."""
+    """A block's scores, which still need `k_scale` if q·k and qv·v have that one scale."""
     zeros = gl.zeros([GROUP_ROWS, C.tile.block_n], gl.float32, mma_layout(C.tile.block_n))
     k, v = buffers.k.index(stage).permute((1, 0)), buffers.v.index(stage).permute((1, 0))
     pending = warpgroup_mma(buffers.q.index(0), k, zeros, use_acc=False, is_async=True)
-    if C.one_scale:
-        scores = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.qv.index(0), v, pending, is_async=True)])
-        scale = k_scale
-    else:
-        from_k = warpgroup_mma_wait(0, deps=[pending]) * k_scale
-        scores, scale = from_k + warpgroup_mma(buffers.qv.index(0), v, zeros, use_acc=False) * v_scale, 1.0
-    return scores, scale
+    if C.has_qv and C.one_scale:
+        pending = warpgroup_mma(buffers.qv.index(0), v, pending, is_async=True)
+    scores = warpgroup_mma_wait(0, deps=[pending])
+    if not C.one_scale:
+        scores = gl.fma(scores, k_scale, warpgroup_mma(buffers.qv.index(0), v, zeros, use_acc=False) * v_scale)
+    return scores
 
 
 @gluon.jit
-def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
+def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
     SCORES: gl.constexpr = mma_layout(C.tile.block_n)
-    SUMS: gl.constexpr = mma_layout(_HALF)
+    ACC: gl.constexpr = mma_layout(_HALF)
     q_turn, turn, handed = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    while tl.condition(has_work(S, cursor), disable_licm=True):
-        work, cursor = take_work(P, S, C, cursor)
-        if work.exists:
-            k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
-            row_max, row_sum = empty_softmax(SCORES)
-            sums = gl.zeros([GROUP_ROWS, _HALF], gl.float32, SUMS)
-            blocks = block_count(C, work)
-            wait_ready(buffers.q_pipe, q_turn)
-            for block in range(blocks):
-                stage = wait_ready(buffers.kv_pipe, turn)
-                scores, scale = _scores(C, buffers, stage, k_scale, v_scale)
-                if block == blocks - 1:
-                    mark_free(buffers.q_pipe, q_turn)
-                scores = scale_early(S, C, scores, scale)
-                if C.sparse:
-                    scores += buffers.missing.index(stage).load(gl.SliceLayout(0, SCORES))[None, :]
-                else:
-                    scores = apply_mask(S, C, work, work.first_row, work.origin + block * C.tile.block_n, scores)
-                p, alpha, row_max, row_sum = online_softmax(C, scores, scale, row_max, row_sum)
-                p = as_left_operand(p, buffers.v.dtype, SUMS)
-                v = buffers.v.index(stage).slice(0, _HALF, 1)
-                pending = warpgroup_mma(p, v, scale_rows(sums, alpha), is_async=True)
-                wait_free(buffers.p_pipe, handed)
-                buffers.p.index(0).store(p)
-                buffers.factors.store(alpha)
-                fence_async_shared()
-                mark_ready(buffers.p_pipe, handed)
-                sums, p = warpgroup_mma_wait(0, deps=[pending, p])
-                mark_free(buffers.kv_pipe, turn)
-                turn, handed = turn + 1, handed + 1
-            rows = work.first_row + rows_of(GROUP_ROWS, SCORES)
-            factor = finish_work(P, S, C, work, rows, row_max, finish_row_sum(row_sum, SCORES))
+    work = receive_work(buffers.mailbox, q_turn)
+    while tl.condition(work.first_row >= 0, disable_licm=True):
+        k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
+        scale = k_scale if C.one_scale else gl.to_tensor(1.0)
+        scales = scales_of(S, C, scale, scale)
+        row_max, row_sum = empty_softmax(SCORES)
+        acc = gl.zeros([GROUP_ROWS, _HALF], gl.float32, ACC)
+        blocks = block_count(C, work)
+        wait_ready(buffers.q_pipe, q_turn)
+        for block in range(blocks):
+            stage = wait_ready(buffers.kv_pipe, turn)
+            scores = _scores(C, buffers, stage, k_scale, v_scale)
+            if block == blocks - 1:
+                mark_free(buffers.q_pipe, q_turn)
+            if C.sparse:
+                if not C.positive_scale:
+                    scores *= scales.sign
+                scores += buffers.missing.index(stage).load(gl.SliceLayout(0, SCORES))[None, :]
+            else:
+                start = work.origin + block * C.tile.block_n
+                scores = block_logits(P, S, C, work, work.first_row, start, scores, scales)
+            p, alpha, row_max, row_sum = softmax_step(C, scores, scales.size, row_max, row_sum)
+            p = as_left_operand(p, buffers.v.dtype, ACC)
+            v = buffers.v.index(stage).slice(0, _HALF, 1)
+            pending = warpgroup_mma(p, v, scale_rows(acc, alpha), is_async=True)
             wait_free(buffers.p_pipe, handed)
-            buffers.factors.store(factor)
+            buffers.p.index(0).store(p)
+            buffers.factors.store(alpha)
+            fence_async_shared()
             mark_ready(buffers.p_pipe, handed)
-            _store_half(P, S, C, work, 0, sums, factor)
-            q_turn, handed = q_turn + 1, handed + 1
+            acc, p = warpgroup_mma_wait(0, deps=[pending, p])
+            mark_free(buffers.kv_pipe, turn)
+            turn, handed = turn + 1, handed + 1
+        rows = work.first_row + rows_of(GROUP_ROWS, SCORES)
+        factor = finish_work(P, S, C, work, rows, row_max * scales.size, finish_row_sum(row_sum, SCORES))
+        wait_free(buffers.p_pipe, handed)
+        buffers.factors.store(factor)
+        mark_ready(buffers.p_pipe, handed)
+        store_acc(P, S, C, work, work.first_row, 0, acc, factor)
+        q_turn, handed = q_turn + 1, handed + 1
+        work = receive_work(buffers.mailbox, q_turn)
 
 
 @gluon.jit
-def _follow(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
-    SUMS: gl.constexpr = mma_layout(_HALF)
-    turn, handed = gl.to_tensor(0), gl.to_tensor(0)
-    while tl.condition(has_work(S, cursor), disable_licm=True):
-        work, cursor = take_work(P, S, C, cursor)
-        if work.exists:
-            sums = gl.zeros([GROUP_ROWS, _HALF], gl.float32, SUMS)
-            for _ in range(block_count(C, work)):
-                v = buffers.v.index(wait_ready(buffers.kv_pipe, turn)).slice(_HALF, _HALF, 1)
-                wait_ready(buffers.p_pipe, handed)
-                sums = scale_rows(sums, buffers.factors.load(gl.SliceLayout(1, SUMS)))
-                sums = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.p.index(0), v, sums, is_async=True)])
-                mark_free(buffers.kv_pipe, turn)
-                mark_free(buffers.p_pipe, handed)
-                turn, handed = turn + 1, handed + 1
+def _follow(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
+    ACC: gl.constexpr = mma_layout(_HALF)
+    count, turn, handed = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    work = receive_work(buffers.mailbox, count)
+    while tl.condition(work.first_row >= 0, disable_licm=True):
+        acc = gl.zeros([GROUP_ROWS, _HALF], gl.float32, ACC)
+        for _ in range(block_count(C, work)):
+            v = buffers.v.index(wait_ready(buffers.kv_pipe, turn)).slice(_HALF, _HALF, 1)
             wait_ready(buffers.p_pipe, handed)
-            factor = buffers.factors.load(gl.SliceLayout(1, SUMS))
+            acc = scale_rows(acc, buffers.factors.load(gl.SliceLayout(1, ACC)))
+            acc = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.p.index(0), v, acc, is_async=True)])
+            mark_free(buffers.kv_pipe, turn)
             mark_free(buffers.p_pipe, handed)
-            _store_half(P, S, C, work, _HALF, sums, factor)
-            handed += 1
+            turn, handed = turn + 1, handed + 1
+        wait_ready(buffers.p_pipe, handed)
+        factor = buffers.factors.load(gl.SliceLayout(1, ACC))
+        mark_free(buffers.p_pipe, handed)
+        store_acc(P, S, C, work, work.first_row, _HALF, acc, factor)
+        count, handed = count + 1, handed + 1
+        work = receive_work(buffers.mailbox, count)
 
 
 @gluon.jit
@@ -279,8 +273,9 @@ def mla_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     DTYPE: gl.constexpr = P.out.dtype.element_ty
     STAGES: gl.constexpr = C.tile.stages
     buffers = Buffers(
+        make_mailbox(2),
         operand_buffers(DTYPE, 1, GROUP_ROWS, C.dim_head),
-        operand_buffers(DTYPE, 1, GROUP_ROWS, C.dim_v),
+        operand_buffers(DTYPE, 1, GROUP_ROWS, C.dim_v * C.has_qv),
         operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_head),
         operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_v),
         gl.allocate_shared_memory(gl.float32, [STAGES, C.tile.block_n], PLAIN),
@@ -290,13 +285,12 @@ def mla_attention(P: Value, S: Value, C: gl.constexpr) -> None:
         make_pipeline(STAGES, GROUP_THREADS + 1, 2),
         make_pipeline(1, 1, 1),
     )
-    wait_for_previous_kernel(C)
-    cursor = first_cursor(P, S, C, plan_lanes())
+    cursor = first_cursor(P, S, C, plan_threads())
     PRODUCER: gl.constexpr = 144 if P.k.dtype.element_ty.primitive_bitwidth == 8 else 88
     gl.warp_specialize(
         [
-            (_lead, (P, S, C, buffers, cursor)),
-            (_follow, (P, S, C, buffers, cursor)),
+            (_lead, (P, S, C, buffers)),
+            (_follow, (P, S, C, buffers)),
             (_produce, (P, S, C, buffers, cursor)),
         ],
         [4, 4],

@@ -12,10 +12,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from attn_hal.fallbacks.triton.common.arguments import PLAN_WIDTH, Value
 from attn_hal.fallbacks.triton.common.sequence import is_slot, load_pages, locate_keys
+from attn_hal.fallbacks.triton.compat import gluon_spellings
 
 GROUP_THREADS = gl.constexpr(128)
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-group_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton 3.7 renamed it.
+group_barrier, async_load, tma_load, reinterpret = gluon_spellings()
 
 
 class Pipeline(NamedTuple):
@@ -60,29 +61,32 @@ def wait_ready(pipe: Value, turn: Value) -> Value:
 @gluon.jit
 def ready_when_copied(pipe: Value, turn: Value) -> None:
     """Counts as one filler for each thread."""
-    async_copy.mbarrier_arrive(pipe.ready.index(stage_of(pipe, turn)), increment_count=False)
+    async_copy.mbarrier_arrive(ready_barrier(pipe, turn), increment_count=False)
 
 
 @gluon.jit
 def mark_ready(pipe: Value, turn: Value) -> None:
     """Counts as one filler, once the whole warp group has got here."""
     group_barrier()
-    mbarrier.arrive(pipe.ready.index(stage_of(pipe, turn)))
+    mbarrier.arrive(ready_barrier(pipe, turn))
 
 
 @gluon.jit
-def mark_ready_when_copied(pipe: Value, turn: Value) -> None:
-    """Counts as one filler, once every thread's copies have landed."""
-    async_copy.mbarrier_arrive(pipe.ready.index(stage_of(pipe, turn)), increment_count=True)
-    mark_ready(pipe, turn)
+def ready_barrier(pipe: Value, turn: Value) -> Value:
+    return pipe.ready.index(stage_of(pipe, turn))
 
 
 @gluon.jit
-def expect_bytes(pipe: Value, turn: Value, BYTES: gl.constexpr) -> Value:
-    """Counts as one filler, once bulk copies have brought this much. Returns the barrier that they must name."""
-    ready = pipe.ready.index(stage_of(pipe, turn))
-    mbarrier.expect(ready, BYTES)
-    return ready
+def hold_until_copied(pipe: Value, turn: Value) -> None:
+    """Keeps the stage from being ready until every thread's copies have landed. It must come before the last filler."""
+    async_copy.mbarrier_arrive(ready_barrier(pipe, turn), increment_count=True)
+    group_barrier()
+
+
+@gluon.jit
+def expect_bytes(pipe: Value, turn: Value, BYTES: gl.constexpr, wanted: Value) -> None:
+    """If wanted, counts as one filler, once TMA has brought this much."""
+    mbarrier.expect(ready_barrier(pipe, turn), BYTES, wanted)
 
 
 @gluon.jit
@@ -113,6 +117,11 @@ def operand_buffers(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr
     return buffers
 
 
+@gluon.jit
+def as_fp8(C: gl.constexpr, buffer: Value) -> Value:
+    return reinterpret(buffer, gl.float8e4nv if C.kv_fp8 == "e4m3fn" else gl.float8e5, buffer.shape, buffer.layout)
+
+
 @gluon.constexpr_function
 def copy_layout(dtype: Any, warps: Any = 4) -> Any:
     """Eight threads move 128 bytes of a row."""
@@ -135,7 +144,7 @@ def columns_of(COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def plan_lanes() -> Value:
+def plan_threads() -> Value:
     return gl.arange(0, PLAN_WIDTH, gl.BlockedLayout([2], [32], [4], [0]))
 
 
@@ -153,7 +162,7 @@ def row_pieces(rows: Value, wanted: Value, START: gl.constexpr, WIDTH: gl.conste
 @gluon.jit
 def copy_rows(buffer: Value, rows: Value, wanted: Value, START: gl.constexpr, END: gl.constexpr) -> None:
     pointers, mask = row_pieces(rows, wanted, START, buffer.shape[1], END)
-    async_copy.async_copy_global_to_shared(buffer, pointers, mask, cache_modifier=".cg")
+    async_load(buffer, pointers, mask, cache_modifier=".cg")
 
 
 @gluon.jit
@@ -177,9 +186,8 @@ def copy_spans(C: gl.constexpr, head: Value, tail: Value, stage: Value, rows: Va
 
 
 @gluon.jit
-def block_count(C: gl.constexpr, work: Value) -> Value:
-    """At least one, so that rows with no keys take the common path."""
-    return gl.maximum((work.high - work.origin + C.tile.block_n - 1) // C.tile.block_n, 1)
+def _end(C: gl.constexpr, work: Value) -> Value:
+    return gl.minimum(work.high, work.seq.k_len) if C.tile.rehearses else work.high
 
 
 @gluon.jit
@@ -194,10 +202,10 @@ def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value
     if C.page_size == 0:
         entries = start
     elif C.tile_in_one_page:
-        entries = load_pages(P, S, C, work.seq, start, start < work.high)
+        entries = load_pages(P, S, C, work.seq, start, start < _end(C, work))
     else:
         keys = _block_keys(P, C, work, block)
-        entries = load_pages(P, S, C, work.seq, keys, keys < work.high)
+        entries = load_pages(P, S, C, work.seq, keys, keys < _end(C, work))
     return entries
 
 
@@ -205,9 +213,9 @@ def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value
 def locate_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value, entries: Value) -> Value:
     """Where each key of a block starts in K and in V, and whether to read it."""
     keys, kv_head = _block_keys(P, C, work, block), work.kv_head.to(gl.int64)
-    wanted = is_slot(S, C, entries) if C.sparse else keys < work.high
+    wanted = is_slot(S, C, entries) if C.sparse else keys < _end(C, work)
     if C.has_left_edge and C.block_alignment > 1:
         wanted &= keys >= work.low
     outer, token = locate_keys(S, C, work.seq, keys, entries)
     k = P.k + kv_head * S.k_head + outer * S.k_outer + token * S.k_token
-    return k, k if C.mla_conventions else P.v + kv_head * S.v_head + outer * S.v_outer + token * S.v_token, wanted
+    return k, k if C.v_in_k else P.v + kv_head * S.v_head + outer * S.v_outer + token * S.v_token, wanted

@@ -1,6 +1,6 @@
-"""The prefill kernel's producers. One claims each tile, and tells all the other warps in a note where it lies.
+"""The prefill kernel's producers. One claims each tile, and tells all the other warps of it.
 
-With the bulk copy engine, K, V and Q each have warps of their own. Without it, one warp group loads all three.
+With TMA, K, V and Q each have warps of their own. Without it, one warp group loads all three.
 """
 
 from typing import NamedTuple
@@ -8,14 +8,15 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-from attn_hal.fallbacks.triton.common.schedule import locate_tile, tile_counter, tile_work
-from attn_hal.fallbacks.triton.common.sequence import load_sequence, query_offsets
+from attn_hal.fallbacks.triton.common.schedule import has_work, take_work
+from attn_hal.fallbacks.triton.common.sequence import query_offsets
+from attn_hal.fallbacks.triton.common.work import block_count
+from attn_hal.fallbacks.triton.sm90.mailbox import make_mailbox, receive_work, send_end, send_work
 from attn_hal.fallbacks.triton.sm90.pipeline import (
     GROUP_THREADS,
-    PLAIN,
-    block_count,
     copy_layout,
     copy_rows,
     copy_spans,
@@ -23,14 +24,12 @@ from attn_hal.fallbacks.triton.sm90.pipeline import (
     locate_block,
     look_up_block,
     make_pipeline,
-    mark_free,
-    mark_ready,
     operand_buffers,
     ready_when_copied,
     rows_of,
     wait_free,
-    wait_ready,
 )
+from attn_hal.fallbacks.triton.sm90.prefill_fp8 import STAGING_STAGES, stage_k, stage_v, widen_block
 from attn_hal.fallbacks.triton.sm90.rows import GROUP_ROWS
 from attn_hal.fallbacks.triton.sm90.tma_loads import describe, load_blocks
 
@@ -40,69 +39,51 @@ QUERY_WARPS = gl.constexpr(2)
 class Buffers(NamedTuple):
     """The stages of Q are the consumers' shares of a tile."""
 
-    notes: Value
+    mailbox: Value
     q_head: Value
     q_tail: Value
     k_head: Value
     k_tail: Value
     v: Value
-    note_pipe: Value
+    staged_k: Value  # FP8 that is yet to be widened
+    staged_v: Value
     q_pipe: Value
     k_pipe: Value
     v_pipe: Value
 
 
 @gluon.jit
-def make_buffers(DTYPE: gl.constexpr, C: gl.constexpr) -> Value:
-    STAGES: gl.constexpr = C.tile.stages
+def make_buffers(P: Value, C: gl.constexpr) -> Value:
     CONSUMERS: gl.constexpr = C.tile.block_m // GROUP_ROWS
     TMA: gl.constexpr = C.tile.tma_keys > 0
+    STORED: gl.constexpr = P.k.dtype.element_ty
+    WIDENS_V: gl.constexpr = C.kv_fp8 != ""
+    WIDENS_K: gl.constexpr = WIDENS_V and C.q_fp8 == ""
+    K_STAGES: gl.constexpr = C.tile.stages + (STAGING_STAGES if C.q_fp8 != "" else 0)
     return Buffers(
-        gl.allocate_shared_memory(gl.int32, [6, 1], PLAIN),
-        operand_buffers(DTYPE, CONSUMERS, GROUP_ROWS, C.dim_head),
-        operand_buffers(DTYPE, CONSUMERS, GROUP_ROWS, C.dim_tail),
-        operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_head),
-        operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_tail),
-        operand_buffers(DTYPE, STAGES, C.tile.block_n, C.dim_v_padded),
-        make_pipeline(2, 1, CONSUMERS + 2 * TMA),
+        make_mailbox(CONSUMERS + 2 * TMA),
+        operand_buffers(P.q.dtype.element_ty, CONSUMERS, GROUP_ROWS, C.dim_head),
+        operand_buffers(P.q.dtype.element_ty, CONSUMERS, GROUP_ROWS, C.dim_tail),
+        operand_buffers(gl.float16 if WIDENS_K else STORED, K_STAGES, C.tile.block_n, C.dim_head),
+        operand_buffers(STORED, K_STAGES, C.tile.block_n, C.dim_tail),
+        operand_buffers(gl.float16 if WIDENS_V else STORED, C.tile.stages, C.tile.block_n, C.dim_v_padded),
+        operand_buffers(STORED, STAGING_STAGES, C.tile.block_n, C.dim_head * WIDENS_K),
+        operand_buffers(STORED, STAGING_STAGES, C.tile.block_n, C.dim_v_padded * WIDENS_V),
         make_pipeline(CONSUMERS, 32 * QUERY_WARPS if TMA else GROUP_THREADS, 1),
-        make_pipeline(STAGES, 1 if TMA else GROUP_THREADS, CONSUMERS),
-        make_pipeline(STAGES, 1 if TMA else GROUP_THREADS, CONSUMERS),
+        make_pipeline(K_STAGES, 1 if TMA or WIDENS_K else GROUP_THREADS, CONSUMERS),
+        make_pipeline(C.tile.stages, 1 if TMA or WIDENS_V else GROUP_THREADS, CONSUMERS),
     )
 
 
 @gluon.jit
-def _send_note(buffers: Value, count: Value, note: Value) -> None:
-    first = wait_free(buffers.note_pipe, count) * 3
-    cell = gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    for field in gl.static_range(3):
-        buffers.notes.index(first + field).store(cell + note[field])
-    mark_ready(buffers.note_pipe, count)
-
-
-@gluon.jit
-def receive_note(buffers: Value, count: Value) -> Value:
-    """The sequence, KV head and first row of this program's tile number `count`. After the last, the row is -1."""
-    first = wait_ready(buffers.note_pipe, count) * 3
-    note: Value = ()
-    for field in gl.static_range(3):
-        note += (buffers.notes.index(first + field).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])).item(),)
-    mark_free(buffers.note_pipe, count)
-    return note
-
-
-@gluon.jit
-def _load_queries(
-    P: Value, S: Value, C: gl.constexpr, buffers: Value, seq: Value, kv_head: Value, first_row: Value, count: Value
-) -> None:
+def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, count: Value) -> None:
     CONSUMERS: gl.constexpr = C.tile.block_m // GROUP_ROWS
+    layout: gl.constexpr = copy_layout(P.q.dtype.element_ty, gl.num_warps())
     for consumer in range(CONSUMERS):
-        rows = (
-            first_row + consumer * GROUP_ROWS + rows_of(GROUP_ROWS, copy_layout(P.q.dtype.element_ty, gl.num_warps()))
-        )
-        queries = P.q + query_offsets(C, seq, kv_head, rows, (S.q_batch, S.q_token, S.q_head))
+        rows = work.first_row + consumer * GROUP_ROWS + rows_of(GROUP_ROWS, layout)
+        queries = P.q + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
         stage = wait_free(buffers.q_pipe, CONSUMERS * count + consumer)
-        copy_spans(C, buffers.q_head, buffers.q_tail, stage, queries, rows < seq.q_len * C.group)
+        copy_spans(C, buffers.q_head, buffers.q_tail, stage, queries, rows < work.seq.q_len * C.group)
         ready_when_copied(buffers.q_pipe, CONSUMERS * count + consumer)
 
 
@@ -123,7 +104,7 @@ def _load_by_thread(
     entries, blocks = look_up_block(P, S, C, work, 0), block_count(C, work)
     upcoming = look_up_block(P, S, C, work, 1)
     _load_k(P, S, C, buffers, work, 0, entries, turn)
-    _load_queries(P, S, C, buffers, work.seq, work.kv_head, work.first_row, count)
+    _load_queries(P, S, C, buffers, work, count)
     for block in range(blocks):
         if block + 1 < blocks:
             _load_k(P, S, C, buffers, work, block + 1, upcoming, turn + 1)
@@ -136,25 +117,51 @@ def _load_by_thread(
 
 
 @gluon.jit
-def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
-    """Loads K, and without the bulk copy engine Q and V too."""
+def _load_and_widen(
+    P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, count: Value, turn: Value
+) -> Value:
+    """The same from an FP8 cache. Copies of K and of V alternate, each a group of its own, even past the last block."""
+    blocks = block_count(C, work)
+    # Triton would not carry two names for one value around the loop.
+    entries, upcoming = look_up_block(P, S, C, work, 0), look_up_block(P, S, C, work, 0)
+    # The first three rounds only start copies.
+    for block in tl.range(-3, blocks, disable_licm=True):
+        later = look_up_block(P, S, C, work, block + 4)
+        if C.q_fp8 == "" and (block + 1 >= 0) & (block + 1 < blocks):
+            widen_block(C, buffers.staged_k, buffers.k_head, buffers.k_pipe, turn + block + 1)
+        if block + 3 < blocks:
+            stage_k(P, S, C, buffers, work, block + 3, upcoming, turn + block + 3)
+        async_copy.commit_group()
+        if block >= 0:
+            widen_block(C, buffers.staged_v, buffers.v, buffers.v_pipe, turn + block)
+        if (block + 2 >= 0) & (block + 2 < blocks):
+            stage_v(P, S, C, buffers, work, block + 2, entries, turn + block + 2)
+        if block == -2:
+            _load_queries(P, S, C, buffers, work, count)
+        async_copy.commit_group()
+        entries, upcoming = upcoming, later
+    return turn + blocks
+
+
+@gluon.jit
+def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
+    """Loads K, and without TMA Q and V too."""
     if C.tile.tma_keys > 0:
         spans = (buffers.k_head, buffers.k_tail) if C.dim_tail > 0 else (buffers.k_head,)
         source = describe(C, P.k, (S.k_outer, S.k_token, S.k_head), C.dim, spans, buffers.k_pipe)
-    tile = gl.program_id(0)
-    count, turn = tile * 0, tile * 0
-    while tl.condition(tile < S.schedule.tiles, disable_licm=True):
-        index, kv_head, first_row = locate_tile(P, S, C, tile)
-        if first_row >= 0:
-            _send_note(buffers, count, (index, kv_head, first_row))
-            work = tile_work(P, S, C, index, kv_head, first_row)
+    count, turn = gl.to_tensor(0), gl.to_tensor(0)
+    while tl.condition(has_work(S, C, cursor), disable_licm=True):
+        work, cursor = take_work(P, S, C, cursor)
+        if work.first_row >= 0:
+            send_work(buffers.mailbox, count, work)
             if C.tile.tma_keys > 0:
                 turn = load_blocks(P, S, C, source, C.dim, work, turn)
-            else:
+            elif C.kv_fp8 == "":
                 turn = _load_by_thread(P, S, C, buffers, work, count, turn)
+            else:
+                turn = _load_and_widen(P, S, C, buffers, work, count, turn)
             count += 1
-        tile = gl.num_programs(0) + gl.atomic_add(tile_counter(P), 1, sem="relaxed")
-    _send_note(buffers, count, (0, 0, -1))
+    send_end(buffers.mailbox, count)
     finish_copies()
 
 
@@ -162,20 +169,20 @@ def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
 def load_values(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
     source = describe(C, P.v, (S.v_outer, S.v_token, S.v_head), C.dim_v, (buffers.v,), buffers.v_pipe)
     count, turn = gl.to_tensor(0), gl.to_tensor(0)
-    index, kv_head, first_row = receive_note(buffers, count)
-    while first_row >= 0:
-        turn = load_blocks(P, S, C, source, C.dim_v, tile_work(P, S, C, index, kv_head, first_row), turn)
+    work = receive_work(buffers.mailbox, count)
+    while work.first_row >= 0:
+        turn = load_blocks(P, S, C, source, C.dim_v, work, turn)
         count += 1
-        index, kv_head, first_row = receive_note(buffers, count)
+        work = receive_work(buffers.mailbox, count)
     finish_copies()
 
 
 @gluon.jit
 def load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
     count = gl.to_tensor(0)
-    index, kv_head, first_row = receive_note(buffers, count)
-    while first_row >= 0:
-        _load_queries(P, S, C, buffers, load_sequence(P, S, C, index), kv_head, first_row, count)
+    work = receive_work(buffers.mailbox, count)
+    while work.first_row >= 0:
+        _load_queries(P, S, C, buffers, work, count)
         count += 1
-        index, kv_head, first_row = receive_note(buffers, count)
+        work = receive_work(buffers.mailbox, count)
     finish_copies()

@@ -1,43 +1,51 @@
 """The softmax and the results of a warp group that holds 64 query rows."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from attn_hal.fallbacks.triton.common.arguments import INF, Value
-from attn_hal.fallbacks.triton.common.results import finite_max, store_out
-from attn_hal.fallbacks.triton.common.sequence import cap_scores, visible_keys
+from attn_hal.fallbacks.triton.common.mask import apply_mask, logit_scale, needs_mask, row_mask, transform_scores
+from attn_hal.fallbacks.triton.common.results import store_out, store_partial
+from attn_hal.fallbacks.triton.common.softmax import along_keys, online_softmax, split_sign
 from attn_hal.fallbacks.triton.sm90.pipeline import columns_of, rows_of
 
 GROUP_ROWS = gl.constexpr(64)
 
 
-@gluon.jit
-def apply_mask(S: Value, C: gl.constexpr, work: Value, first_row: Value, start: Value, scores: Value) -> Value:
-    """Mask a block of scores whose first key is `start`, if it lies at an edge."""
-    crosses = start + C.tile.block_n > work.shared_high
-    if C.has_left_edge:
-        crosses |= start < work.shared_low
-    if crosses:
-        layout: gl.constexpr = scores.type.layout
-        low, high = visible_keys(S, C, work.seq, (first_row + rows_of(GROUP_ROWS, layout)) // C.group)
-        # The part of a key's number that differs between threads goes into the bounds. The rest needs no register.
-        keys = columns_of(C.tile.block_n, layout)[None, :]
-        keys, first = keys & ~6, start + (keys & 6)
-        seen = keys < gl.minimum(high, work.high)[:, None] - first
-        if C.has_left_edge:
-            seen &= keys >= low[:, None] - first
-        scores = gl.where(seen, scores, -INF)
-    return scores
+class Scales(NamedTuple):
+    """Scalars, or a value for each row."""
+
+    plain: Value  # of the scores as they are multiplied
+    sign: Value  # and the size, of the scale that transformed scores need
+    size: Value
 
 
 @gluon.jit
-def scale_early(S: Value, C: gl.constexpr, scores: Value, scale: Value) -> Value:
-    if not C.scales_late:
-        scores *= scale
-        if C.has_softcap:
-            scores = cap_scores(S, scores)
+def scales_of(S: Value, C: gl.constexpr, scale: Value, by_row: Value) -> Value:
+    """`by_row` is `scale`, or that times a positive factor for each row."""
+    sign, _ = split_sign(logit_scale(S, C, scale))
+    _, size = split_sign(logit_scale(S, C, by_row))
+    return Scales(by_row, sign, size)
+
+
+@gluon.jit
+def block_logits(
+    P: Value, S: Value, C: gl.constexpr, work: Value, first_row: Value, start: Value, scores: Value, scales: Value
+) -> Value:
+    """The block whose first key is `start`, ready for the softmax. Most blocks need nothing done."""
+    layout: gl.constexpr = scores.type.layout
+    rows, keys = (first_row + rows_of(GROUP_ROWS, layout))[:, None], columns_of(C.tile.block_n, layout)[None, :]
+    scores = transform_scores(P, S, C, work, rows, start + keys, scores, along_keys(scales.plain, 1))
+    at_edge = needs_mask(C, work, start)
+    if not C.positive_scale:
+        at_edge |= scales.sign != 1.0
+    if at_edge:
+        if not C.positive_scale:
+            scores *= scales.sign
+        # The part of a key's number that differs between threads goes into the bounds.
+        scores = apply_mask(C, row_mask(S, C, work, rows), start + (keys & 6), keys & ~6, scores)
     return scores
 
 
@@ -49,20 +57,14 @@ def _row_maxes(scores: Value) -> Value:
 
 
 @gluon.jit
-def online_softmax(
+def softmax_step(
     C: gl.constexpr, scores: Value, scale: Value, row_max: Value, row_sum: Value, SLACK: gl.constexpr = 0
 ) -> Value:
-    """A block's weights, the decay of what came before, and the new peak and total.
+    """A block's `p` and `alpha`, and the new `row_max` and `row_sum`.
 
-    `total` stays spread over the four threads that share a row, which saves two shuffles a block; see `row_totals`.
-    The peak stays where it is until a score passes it by SLACK, so that most decays are exactly 1.
+    `row_sum` stays spread over the four threads that share a row, which saves two shuffles a block.
     """
-    late = scale if C.scales_late else 1.0
-    new_max = gl.maximum(row_max, _row_maxes(scores) * late)
-    if SLACK > 0:
-        new_max = gl.where(new_max > row_max + SLACK, new_max, row_max)
-    base = finite_max(new_max)
-    p, alpha = gl.exp2(scores * late - base[:, None]), gl.exp2(row_max - base)
+    p, alpha, new_max = online_softmax(scores, scale, _row_maxes(scores), row_max, 1, SLACK)
     by_thread = gl.sum(gl.sum(p.reshape([GROUP_ROWS, C.tile.block_n // 8, 4, 2]), 3), 1)
     by_thread = gl.convert_layout(by_thread, row_sum.type.layout, assert_trivial=True)
     return p, alpha, new_max, scale_rows(row_sum, alpha) + by_thread
@@ -129,7 +131,7 @@ def as_left_operand(p: Value, DTYPE: gl.constexpr, RESULT: gl.constexpr) -> Valu
 
 
 @gluon.jit
-def store_rows(
+def _store_rows(
     P: Value, S: Value, C: gl.constexpr, work: Value, first_row: Value, first_column: Value, values: Value
 ) -> None:
     """Neighbouring threads trade columns first, so that every store fills whole 32-byte sectors."""
@@ -138,3 +140,16 @@ def store_rows(
     values = gl.convert_layout(values.to(P.out.dtype.element_ty), layout)
     rows, columns = first_row + rows_of(GROUP_ROWS, layout), first_column + columns_of(WIDTH, layout)
     store_out(P, S, C, work, rows[:, None], columns[None, :], values)
+
+
+@gluon.jit
+def store_acc(
+    P: Value, S: Value, C: gl.constexpr, work: Value, first_row: Value, FIRST: gl.constexpr, acc: Value, factor: Value
+) -> None:
+    """The output's columns from FIRST on, or a split's share of them."""
+    if work.slot < 0:
+        _store_rows(P, S, C, work, first_row, FIRST, scale_rows(acc, factor))
+    else:
+        layout: gl.constexpr = acc.type.layout
+        rows, columns = rows_of(GROUP_ROWS, layout), columns_of(acc.shape[1], layout)
+        store_partial(P, S, C, work, first_row + rows[:, None], FIRST + columns[None, :], acc)

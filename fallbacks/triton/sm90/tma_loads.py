@@ -1,116 +1,180 @@
-"""One warp's loads of K or V by the bulk copy engine, which leaves shared memory's bandwidth to the tensor cores.
+"""One warp's loads of K or V by TMA, which leaves shared memory's bandwidth to the tensor cores.
 
-The engine can't put zeros in place of keys that may hold NaN, so a block at a sequence's edge is copied per thread.
+Keys that no query sees may hold NaN, so zeros must take their place. A block that has any goes in pieces of 16 keys:
+TMA gives zeros for a piece outside the tensor, and threads copy the piece in which an edge lies.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.common.mask import visible_keys
 from attn_hal.fallbacks.triton.common.sequence import load_pages, locate_keys
+from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.pipeline import (
-    block_count,
+    async_load,
     columns_of,
     copy_layout,
     expect_bytes,
-    mark_ready_when_copied,
+    hold_until_copied,
     operand_layout,
+    ready_barrier,
+    reinterpret,
     rows_of,
+    tma_load,
     wait_free,
 )
 
 _STRIP = gl.constexpr(64)  # columns that shared memory swizzles together
-_EDGE_KEYS = gl.constexpr(16)
+_PIECE = gl.constexpr(16)
 _ENDLESS = gl.constexpr(2**31 - 1)
+_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 class Source(NamedTuple):
-    """A cache, and the one or two spans of its columns that fill a ring's stages."""
+    """A cache, and the one or two spans of its columns that fill a pipeline's stages."""
 
     cache: Value
     strides: Value  # (outer, token, head)
-    descriptors: Value
+    runs: Value  # each span's descriptor for `tma_keys` keys
+    pieces: Value  # and for a piece
     buffers: Value
     pipe: Value
 
 
 @gluon.jit
-def describe(
-    C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, buffers: Value, pipe: Value
+def _descriptors(
+    C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, buffers: Value, KEYS: gl.constexpr
 ) -> Value:
     descriptors: Value = ()
     for span in gl.static_range(len(buffers)):
-        descriptors += (_descriptor(C, cache, strides, COLUMNS, min(buffers[span].shape[2], _STRIP)),)
-    return Source(cache, strides, descriptors, buffers, pipe)
+        descriptors += (_descriptor(C, cache, strides, COLUMNS, [1, 1, KEYS, min(buffers[span].shape[2], _STRIP)]),)
+    return descriptors
 
 
 @gluon.jit
-def _descriptor(C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, WIDTH: gl.constexpr) -> Value:
-    BOX: gl.constexpr = [1, 1, C.tile.tma_keys, WIDTH]
+def _descriptor(C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, BOX: gl.constexpr) -> Value:
     shape = [_ENDLESS, C.kv_heads, _ENDLESS, COLUMNS]
     layout: gl.constexpr = operand_layout(BOX, cache.dtype.element_ty)
     return tma.make_tensor_descriptor(cache, shape, [strides[0], strides[2], strides[1], 1], BOX, layout)
 
 
 @gluon.jit
-def _page_of(P: Value, S: Value, C: gl.constexpr, work: Value, key: Value) -> Value:
-    return key if C.page_size == 0 else load_pages(P, S, C, work.seq, key, key < work.high)
+def describe(
+    C: gl.constexpr, cache: Value, strides: Value, COLUMNS: gl.constexpr, buffers: Value, pipe: Value
+) -> Value:
+    runs = _descriptors(C, cache, strides, COLUMNS, buffers, C.tile.tma_keys)
+    pieces = runs if C.tile.tma_keys == _PIECE else _descriptors(C, cache, strides, COLUMNS, buffers, _PIECE)
+    return Source(cache, strides, runs, pieces, buffers, pipe)
 
 
 @gluon.jit
-def _look_up_runs(P: Value, S: Value, C: gl.constexpr, work: Value, start: Value) -> Value:
-    """The page of each run of `bulk_keys` keys in a block."""
-    entries: Value = ()
-    for first in gl.static_range(0, C.tile.block_n, C.tile.tma_keys):
-        key = start + first
-        entries += (key if C.page_size == 0 else load_pages(P, S, C, work.seq, key, key < work.seq.k_len),)
-    return entries
+def _look_up_pieces(P: Value, S: Value, C: gl.constexpr, work: Value, start: Value) -> Value:
+    """The page of each piece of a block, one to a thread."""
+    keys = start + gl.arange(0, 32, _WARP) * _PIECE
+    if C.page_size > 0:
+        keys = load_pages(P, S, C, work.seq, keys, keys < gl.minimum(work.seq.k_len, start + C.tile.block_n))
+    return keys
 
 
 @gluon.jit
-def _copy_runs(S: Value, C: gl.constexpr, work: Value, start: Value, entries: Value, span: Value, ready: Value) -> None:
-    RUNS: gl.constexpr = C.tile.block_n // C.tile.tma_keys
-    descriptor, first_column, buffer = span
-    WIDTH: gl.constexpr = descriptor.block_shape[3]
-    STRIPS: gl.constexpr = buffer.shape[1] // WIDTH
-    boxes = buffer._reinterpret(buffer.dtype, [STRIPS * RUNS, 1, 1, C.tile.tma_keys, WIDTH], descriptor.layout)
-    for run in gl.static_range(RUNS):
-        outer, token = locate_keys(S, C, work.seq, start + run * C.tile.tma_keys, entries[run])
-        outer = 0 if C.varlen_k and C.page_size == 0 else outer.to(gl.int32)
-        for strip in gl.static_range(STRIPS):
-            corner = [outer, work.kv_head, token.to(gl.int32), first_column + strip * WIDTH]
-            tma.async_copy_global_to_shared(descriptor, corner, ready, boxes.index(strip * RUNS + run))
+def _locate_piece(S: Value, C: gl.constexpr, work: Value, start: Value, entries: Value, piece: Value) -> Value:
+    entry = gl.sum(gl.where(gl.arange(0, 32, _WARP) == piece, entries, 0), 0)
+    return locate_keys(S, C, work.seq, start + piece * _PIECE, entry)
 
 
 @gluon.jit
-def _copy_edge(
-    P: Value, S: Value, C: gl.constexpr, work: Value, start: Value, source: Value, span: Value, END: gl.constexpr
+def _boxes(buffer: Value, BOX: gl.constexpr) -> Value:
+    """A stage as boxes, strip by strip."""
+    COUNT: gl.constexpr = buffer.shape[0] * buffer.shape[1] // (BOX[-2] * BOX[-1])
+    SHAPE: gl.constexpr = [COUNT, BOX[0], BOX[1]] if len(BOX) == 2 else [COUNT, 1, 1, BOX[2], BOX[3]]
+    return reinterpret(buffer, buffer.dtype, SHAPE, operand_layout(BOX, buffer.dtype))
+
+
+@gluon.jit
+def _copy_by_tma(
+    C: gl.constexpr, source: Value, descriptors: Value, turn: Value, stage: Value, place: Value, ordinal: Value
 ) -> None:
-    """A few keys at a time, so that one warp needs few registers."""
-    PIECES: gl.constexpr = C.tile.block_n // _EDGE_KEYS
-    descriptor, first_column, buffer = span
-    BOX: gl.constexpr = [_EDGE_KEYS, descriptor.block_shape[3]]
-    STRIPS: gl.constexpr = buffer.shape[1] // BOX[1]
-    boxes = buffer._reinterpret(buffer.dtype, [STRIPS * PIECES, BOX[0], BOX[1]], operand_layout(BOX, buffer.dtype))
-    layout: gl.constexpr = copy_layout(buffer.dtype, 1)
-    for piece in range(PIECES):
-        first = start + piece * _EDGE_KEYS
-        keys = (first + rows_of(_EDGE_KEYS, layout))[:, None]
-        outer, token = locate_keys(S, C, work.seq, keys, _page_of(P, S, C, work, first))
-        rows = work.kv_head.to(gl.int64) * source.strides[2] + outer * source.strides[0] + token * source.strides[1]
-        for strip in gl.static_range(STRIPS):
-            columns = first_column + strip * BOX[1] + columns_of(BOX[1], layout)[None, :]
-            wanted = (keys >= work.low) & (keys < work.high) & (columns < END)
-            box = boxes.index(strip * PIECES + piece)
-            async_copy.async_copy_global_to_shared(box, source.cache + rows + columns, wanted, cache_modifier=".cg")
+    """Fill this one of a stage's runs or pieces from a place, which is (outer, token, head)."""
+    outer, token, head = place
+    outer = 0 if C.varlen_k and C.page_size == 0 else outer.to(gl.int32)
+    for span in gl.static_range(len(descriptors)):
+        _copy_strips(C, source, span, descriptors[span], turn, stage, (outer, head, token.to(gl.int32)), ordinal)
 
 
 @gluon.jit
-def _span(source: Value, SPAN: gl.constexpr, stage: Value) -> Value:
-    return source.descriptors[SPAN], SPAN * source.buffers[0].shape[2], source.buffers[SPAN].index(stage)
+def _copy_strips(
+    C: gl.constexpr,
+    source: Value,
+    SPAN: gl.constexpr,
+    descriptor: Value,
+    turn: Value,
+    stage: Value,
+    corner: Value,
+    ordinal: Value,
+) -> None:
+    BOX: gl.constexpr = descriptor.block_shape
+    buffer = source.buffers[SPAN].index(stage)
+    for strip in gl.static_range(buffer.shape[1] // BOX[3]):
+        column = SPAN * source.buffers[0].shape[2] + strip * BOX[3]
+        box = _boxes(buffer, BOX).index(strip * (C.tile.block_n // BOX[2]) + ordinal)
+        tma_load(descriptor, [corner[0], corner[1], corner[2], column], ready_barrier(source.pipe, turn), box)
+
+
+@gluon.jit
+def _copy_by_thread(
+    C: gl.constexpr,
+    source: Value,
+    SPAN: gl.constexpr,
+    stage: Value,
+    first_key: Value,
+    bounds: Value,
+    piece: Value,
+    END: gl.constexpr,
+) -> None:
+    """Fill a piece with the keys [low, high) from `first_key` on, and zeros for the others."""
+    buffer = source.buffers[SPAN].index(stage)
+    WIDTH: gl.constexpr = min(buffer.shape[1], _STRIP)
+    layout: gl.constexpr = copy_layout(buffer.dtype, 1)
+    keys = rows_of(_PIECE, layout)[:, None]
+    for strip in gl.static_range(buffer.shape[1] // WIDTH):
+        columns = SPAN * source.buffers[0].shape[2] + strip * WIDTH + columns_of(WIDTH, layout)[None, :]
+        wanted = (keys >= bounds[0]) & (keys < bounds[1]) & (columns < END)
+        box = _boxes(buffer, [_PIECE, WIDTH]).index(strip * (C.tile.block_n // _PIECE) + piece)
+        async_load(box, first_key + keys.to(gl.int64) * source.strides[1] + columns, wanted, cache_modifier=".cg")
+
+
+@gluon.jit
+def _load_edge(
+    S: Value,
+    C: gl.constexpr,
+    source: Value,
+    COLUMNS: gl.constexpr,
+    work: Value,
+    block: Value,
+    turn: Value,
+    stage: Value,
+) -> Value:
+    """Returns how many pieces threads copied."""
+    start, entries, seen_from = block
+    by_thread = gl.to_tensor(0)
+    for piece in range(C.tile.block_n // _PIECE):
+        low, high = seen_from - start - piece * _PIECE, work.seq.k_len - start - piece * _PIECE
+        outer, token = _locate_piece(S, C, work, start, entries, piece)
+        whole = (low <= 0) & (high >= _PIECE)
+        if whole | (low >= _PIECE) | (high <= 0):
+            head = gl.where(whole, work.kv_head, C.kv_heads)
+            _copy_by_tma(C, source, source.pieces, turn, stage, (outer, token, head), piece)
+        else:
+            at = work.kv_head.to(gl.int64) * source.strides[2] + outer * source.strides[0] + token * source.strides[1]
+            for span in gl.static_range(len(source.buffers)):
+                _copy_by_thread(C, source, span, stage, source.cache + at, (low, high), piece, COLUMNS)
+            by_thread += 1
+    hold_until_copied(source.pipe, turn)
+    return by_thread
 
 
 @gluon.jit
@@ -119,19 +183,22 @@ def load_blocks(
 ) -> Value:
     """Fill a stage with each of the work's blocks, and return the next turn."""
     SPANS: gl.constexpr = len(source.buffers)
-    WIDTH: gl.constexpr = source.buffers[0].shape[2] + source.buffers[SPANS - 1].shape[2] * (SPANS - 1)
+    KEY_BYTES: gl.constexpr = 2 * (source.buffers[0].shape[2] + source.buffers[SPANS - 1].shape[2] * (SPANS - 1))
+    # Some query sees each key from here to the sequence's last.
+    seen_from, _ = visible_keys(S, C, work.seq, turn * 0)
+    upcoming = _look_up_pieces(P, S, C, work, work.origin)
     for block in range(block_count(C, work)):
         start = work.origin + block * C.tile.block_n
-        entries = _look_up_runs(P, S, C, work, start)
+        entries, upcoming = upcoming, _look_up_pieces(P, S, C, work, start + C.tile.block_n)
         stage = wait_free(source.pipe, turn)
-        # Some query sees each key from the tile's first to the sequence's last.
-        if (start >= work.low) & (start + C.tile.block_n <= work.seq.k_len):
-            ready = expect_bytes(source.pipe, turn, 2 * C.tile.block_n * WIDTH)
-            for span in gl.static_range(SPANS):
-                _copy_runs(S, C, work, start, entries, _span(source, span, stage), ready)
+        if (start >= seen_from) & (start + C.tile.block_n <= work.seq.k_len):
+            expect_bytes(source.pipe, turn, C.tile.block_n * KEY_BYTES, True)
+            for run in gl.static_range(C.tile.block_n // C.tile.tma_keys):
+                outer, token = _locate_piece(S, C, work, start, entries, run * (C.tile.tma_keys // _PIECE))
+                _copy_by_tma(C, source, source.runs, turn, stage, (outer, token, work.kv_head), run)
         else:
-            for edge_span in gl.static_range(SPANS):
-                _copy_edge(P, S, C, work, start, source, _span(source, edge_span, stage), COLUMNS)
-            mark_ready_when_copied(source.pipe, turn)
+            by_thread = _load_edge(S, C, source, COLUMNS, work, (start, entries, seen_from), turn, stage)
+            for edges in gl.static_range(3):
+                expect_bytes(source.pipe, turn, (C.tile.block_n - edges * _PIECE) * KEY_BYTES, by_thread == edges)
         turn += 1
     return turn

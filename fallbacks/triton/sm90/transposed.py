@@ -13,16 +13,17 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from attn_hal.fallbacks.triton.common.arguments import INF, Value
 from attn_hal.fallbacks.triton.common.fp8 import half_range_scale, to_float
+from attn_hal.fallbacks.triton.common.mask import apply_mask, logit_scale, row_mask, transform_scores
 from attn_hal.fallbacks.triton.common.results import (
     finish_work,
-    finite_max,
     store_out,
     store_partial,
 )
-from attn_hal.fallbacks.triton.common.sequence import cap_scores, load_scales, query_offsets, visible_keys
+from attn_hal.fallbacks.triton.common.sequence import load_scales, query_offsets
+from attn_hal.fallbacks.triton.common.softmax import online_softmax
+from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.pipeline import (
     GROUP_THREADS,
-    block_count,
     columns_of,
     copy_layout,
     copy_rows,
@@ -158,8 +159,7 @@ def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, tur
     correction = _stage_queries(P, S, C, buffers, work, gl.SliceLayout(0, LAYOUT))
     k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
     rows = work.first_row + columns_of(ROWS, LAYOUT)
-    low, high = visible_keys(S, C, work.seq, rows // C.group)
-    high = gl.minimum(high, work.high)
+    mask = row_mask(S, C, work, rows[None, :])
     row_max = gl.full([ROWS], -INF, gl.float32, gl.SliceLayout(0, LAYOUT))
     row_sums, sums = gl.zeros([C.tile.block_n, ROWS], gl.float32, LAYOUT), gl.zeros([HEIGHT, ROWS], gl.float32, LAYOUT)
     odd_sums = sums
@@ -168,19 +168,14 @@ def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, tur
     for block in tl.range(block_count(C, work), disable_licm=True):
         stage = wait_ready(buffers.pipe, turn)
         scores = _scores(C, buffers, stage, k_scale, v_scale) * correction
-        if C.has_softcap:
-            scores = cap_scores(S, scores)
-        keys = (work.origin + block * C.tile.block_n + rows_of(C.tile.block_n, LAYOUT))[:, None]
-        seen = keys < high[None, :]
-        if C.has_left_edge:
-            seen &= keys >= low[None, :]
-        scores = gl.where(seen, scores, -INF)
-        new_max = gl.maximum(row_max, gl.max(scores, 0))
-        base = finite_max(new_max)
-        p, alpha = gl.exp2(scores - base[None, :]), gl.exp2(row_max - base)[None, :]
+        start, keys = work.origin + block * C.tile.block_n, rows_of(C.tile.block_n, LAYOUT)[:, None]
+        scores = transform_scores(P, S, C, work, rows[None, :], start + keys, scores, 1.0) * logit_scale(S, C, 1.0)
+        scores = apply_mask(C, mask, 0, start + keys, scores)
+        p, alpha, row_max = online_softmax(scores, None, gl.max(scores, 0), row_max, 0)
+        alpha = alpha[None, :]
         p_buffer.store(p.to(p_buffer.dtype))
         fence_async_shared()
-        row_max, row_sums = new_max, row_sums * alpha + p
+        row_sums = row_sums * alpha + p
         group_barrier()
         values = buffers.keys[2].index(stage)
         if C.kv_fp8 == "":

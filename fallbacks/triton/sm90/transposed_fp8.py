@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-from attn_hal.fallbacks.triton.sm90.pipeline import mma_layout, operand_layout
+from attn_hal.fallbacks.triton.sm90.pipeline import as_fp8, mma_layout, operand_layout, reinterpret
 
 _KEY_COLUMNS_AT_ONCE = gl.constexpr(128)
 
@@ -34,12 +34,7 @@ def _widen(C: gl.constexpr, pairs: Value, SELECTOR: gl.constexpr) -> Value:
 @gluon.jit
 def _as_pairs(buffer: Value) -> Value:
     shape: gl.constexpr = [buffer.shape[0], buffer.shape[1] // 2]
-    return buffer._reinterpret(gl.int16, shape, operand_layout(shape, gl.int16))
-
-
-@gluon.jit
-def _as_fp8(C: gl.constexpr, buffer: Value) -> Value:
-    return buffer._reinterpret(gl.float8e4nv if C.kv_fp8 == "e4m3fn" else gl.float8e5, buffer.shape, buffer.layout)
+    return reinterpret(buffer, gl.int16, shape, operand_layout(shape, gl.int16))
 
 
 @gluon.jit
@@ -54,7 +49,7 @@ def widening_order(queries: Value) -> Value:
 def fp8_scores(C: gl.constexpr, keys: Value, queries: Value, scores: Value) -> Value:
     """Start `scores + keys @ queries.T`."""
     if queries.dtype.primitive_bitwidth == 8:
-        scores = warpgroup_mma(_as_fp8(C, keys), _as_fp8(C, queries).permute((1, 0)), scores, is_async=True)
+        scores = warpgroup_mma(as_fp8(C, keys), as_fp8(C, queries).permute((1, 0)), scores, is_async=True)
     else:
         KEYS: gl.constexpr = keys.shape[0]
         COLUMNS: gl.constexpr = keys.shape[1]

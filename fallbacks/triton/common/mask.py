@@ -1,0 +1,102 @@
+"""Which keys a query sees, and what happens to a score before the softmax. Every attention kernel goes through here.
+
+A row's keys lie in one interval, by which the schedule skips whole blocks. A mask of another shape belongs in
+`RowMask`, `needs_mask` and `apply_mask`, inside an interval that covers it. A bias belongs in `transform_scores`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attn_hal.fallbacks.triton.common.arguments import INF, LOG2E, Value
+from attn_hal.fallbacks.triton.common.sequence import clamp
+
+# Near 0, tanh by exp2 is off by about 2e-7, which the cap magnifies.
+_LARGEST_PLAIN_CAP = tl.constexpr(256.0)
+
+
+class RowMask(NamedTuple):
+    """What some rows see: the keys [low, high)."""
+
+    low: Value
+    high: Value
+
+
+@triton.jit
+def visible_keys(S: Value, C: tl.constexpr, seq: Value, token: Value) -> Value:
+    """The keys [low, high) that a sequence's query token sees. Neither bound falls as the token rises."""
+    position = token + seq.k_len - seq.q_len
+    low, high = token * 0, clamp(position + S.window_right + 1, 0, seq.k_len)
+    if C.has_left_edge:
+        low = tl.maximum(position - S.window_left, 0)
+    if C.chunked:
+        chunk_start = tl.maximum(position, 0) // S.chunk * S.chunk
+        low = tl.maximum(low, chunk_start)
+        high = tl.where(position < 0, 0, chunk_start + tl.minimum(high - chunk_start, S.chunk))
+    return low, high
+
+
+@triton.jit
+def row_mask(S: Value, C: tl.constexpr, work: Value, rows: Value) -> Value:
+    low, high = visible_keys(S, C, work.seq, rows // C.group)
+    return RowMask(low, tl.minimum(high, work.high))
+
+
+@triton.jit
+def needs_mask(C: tl.constexpr, work: Value, start: Value) -> Value:
+    """Whether some row of the tile does not see all of the block whose first key is `start`."""
+    crosses = start + C.tile.block_n > work.shared_high
+    if C.has_left_edge:
+        crosses |= start < work.shared_low
+    return crosses
+
+
+@triton.jit
+def apply_mask(C: tl.constexpr, mask: Value, first: Value, keys: Value, scores: Value) -> Value:
+    """The scores are those of keys `first + keys`. Constant `keys` then take no registers."""
+    seen = keys < mask.high - first
+    if C.has_left_edge:
+        seen &= keys >= mask.low - first
+    return tl.where(seen, scores, -INF)
+
+
+@triton.jit
+def _tanh(C: tl.constexpr, exponent: Value) -> Value:
+    """tanh(x), from 2x in base 2."""
+    denominator = tl.exp2(exponent) + 1.0
+    if C.ptx:
+        inverse = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], tl.float32, True, 1)
+    else:
+        inverse = 1.0 / denominator
+    return 1.0 - 2.0 * inverse
+
+
+@triton.jit
+def _softcap(S: Value, C: tl.constexpr, scores: Value, scale: Value) -> Value:
+    if S.softcap <= _LARGEST_PLAIN_CAP:
+        scores = _tanh(C, scores * (scale * (2.0 / S.softcap)))
+    else:
+        cap, scores = S.softcap * LOG2E, scores * scale
+        x = scores * (1.0 / cap)
+        series = scores * (1.0 + x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0))
+        scores = tl.where(tl.abs(x) < 0.1, series, cap * _tanh(C, x * (2.0 * LOG2E)))
+    return scores
+
+
+@triton.jit
+def transform_scores(
+    P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value, keys: Value, scores: Value, scale: Value
+) -> Value:
+    """From scores that need `scale`, those that `logit_scale` makes base-2 logits. The others broadcast to them."""
+    if C.has_softcap:
+        scores = _softcap(S, C, scores, scale)
+    return scores
+
+
+@triton.jit
+def logit_scale(S: Value, C: tl.constexpr, scale: Value) -> Value:
+    """What transformed scores still need. It stays apart from them, since the softmax applies it at no cost."""
+    if C.has_softcap:
+        scale = tl.where(S.softcap <= _LARGEST_PLAIN_CAP, S.softcap * LOG2E, 1.0)
+    return scale
