@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 _CPUINFO = Path("/proc/cpuinfo")
+_ADDED_BY_PACKAGES = ("npu", "musa")  # torch_npu (Ascend) and torch_musa
 _DTK = Path("/opt/dtk")
 # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) on x86-64 Linux.
 _REQUEST_TILES = (158, 0x1023, 18)
@@ -40,15 +41,17 @@ def gather(device: torch.device) -> Facts:
         return _cuda_or_hip(device)
     if device.type == "xpu":
         return _xpu(device)
+    if device.type in _ADDED_BY_PACKAGES:
+        return Facts(device.type, getattr(torch, device.type).get_device_name(device.index))
     return _cpu() if device.type == "cpu" else Facts(device.type)
 
 
 def visible_devices() -> list[torch.device]:
     """Every accelerator that torch can use, then the CPU."""
     found: list[torch.device] = []
-    for device_type in ("cuda", "xpu"):
-        backend = getattr(torch, device_type)
-        if backend.is_available():
+    for device_type in ("cuda", "xpu", *_ADDED_BY_PACKAGES):
+        backend = getattr(torch, device_type, None)
+        if backend is not None and backend.is_available():
             found += [torch.device(device_type, index) for index in range(backend.device_count())]
     if torch.backends.mps.is_available():
         found.append(torch.device("mps", 0))

@@ -10,6 +10,7 @@ from torch import Tensor
 from attn_hal.adapters import operands
 from attn_hal.adapters.base import dtype_refusals
 from attn_hal.adapters.functions import entry_point
+from attn_hal.adapters.packages import Unusable
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
     FlashAttention,
@@ -53,6 +54,9 @@ class Fa2(FlashAttention):
 
     def __init__(self, device: DeviceInfo) -> None:
         super().__init__(device)
+        homes = self.module, getattr(self.module, "flash_attn_interface", None)
+        if any(getattr(home, "USE_TRITON_ROCM", False) for home in homes):
+            raise Unusable("this is AMD's Triton build, which ignores block_table and lays its LSE out otherwise")
         self._entry_points = functools.cache(self._entry_point)
         self._entry_points(varlen=True)
 

@@ -20,7 +20,7 @@ _PAGE_SIZE = 64
 _DECODE = ("q", "k_cache", "block_table", "cache_seqlens", "head_dim_v", "tile_scheduler_metadata", "num_splits")
 _SPARSE_HEADS = (64, 128)
 _TOPK_STEPS = {Op.SPARSE_DECODE: 64, Op.SPARSE_PREFILL: 128}
-_HYGON_FP8_NAMES = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
+_HYGON_FP8_NAMES = {torch.float8_e5m2: "fp8_e5m2"}
 
 
 class FlashMla(Route):
@@ -35,7 +35,7 @@ class FlashMla(Route):
 
     def __init__(self, device: DeviceInfo) -> None:
         super().__init__(device)
-        self._function = functools.cache(self._find)
+        self._function, self._planner = functools.cache(self._find), functools.cache(self._find_planner)
         takes = parameters(getattr(self.module, "flash_mla_with_kvcache", None))
         # vLLM's fork has the new keyword too, but kept the old kernels; `out` is its own.
         if "enable_batch_invariant" in takes and "use_legacy" not in takes and "out" not in takes:
@@ -55,11 +55,10 @@ class FlashMla(Route):
             name, keywords = f"{name}_quantization", (*keywords, "k_scale", "kv_cache_dtype")
         return entry_point(self.module, name, *keywords)
 
-    @functools.cached_property
-    def _planner(self) -> tuple[Callable[..., Any], int]:
+    def _find_planner(self, quantized: bool = False) -> tuple[Callable[..., Any], int]:
         """The function that plans a decode, and how many arguments it takes: none where the plan is an object."""
-        hygon = "get_mla_decoding_metadata_dense_fp8"
-        use_hygon = self.device.kind == "dcu" and hasattr(self.module, hygon)
+        hygon = "get_mla_decoding_metadata_dense_fp8"  # Its FP8 kernels kept the tensors when the others dropped them.
+        use_hygon = hasattr(self.module, hygon) and (quantized or not hasattr(self.module, "get_mla_metadata"))
         function = entry_point(self.module, hygon if use_hygon else "get_mla_metadata")
         try:
             inspect.signature(function).bind()
@@ -74,7 +73,7 @@ class FlashMla(Route):
             yield f"page size {signature.page_size} is not {_PAGE_SIZE}"
         if not signature.aligned:
             yield "needs q and the cache aligned to 16 bytes"
-        if signature.op is not Op.SPARSE_PREFILL and self._planner and signature.large_batch:
+        if signature.op is not Op.SPARSE_PREFILL and self._planner() and signature.large_batch:
             yield "plans for at most 4,096 sequences"
         yield from self._dense_refusals(signature) if signature.op is Op.MLA else self._sparse_refusals(signature)
 
@@ -93,14 +92,12 @@ class FlashMla(Route):
             if Feature.K_DESCALE in features and Feature.FP8_KV not in features:
                 yield "ignores descale_k on a 16-bit cache"
         elif signature.kv_dtype not in _HYGON_FP8_NAMES:
-            yield f"has no name for {signature.kv_dtype}, and would decode it as another FP8 type"
+            yield f"would decode {signature.kv_dtype} as torch.float8_e5m2"
         elif signature.q_dtype not in HALF_DTYPES:
             yield f"q is {signature.q_dtype}, not a 16-bit type"
 
     def _sparse_refusals(self, signature: Signature) -> Iterator[str]:
         op, features = signature.op, signature.features
-        if self.device.kind == "dcu":
-            raise Unusable("has no sparse kernel that we know of on DCU")
         takes = parameters(self._function(op))
         if op is Op.SPARSE_PREFILL:
             yield from dtype_refusals(signature, (torch.bfloat16,))
@@ -127,10 +124,10 @@ class FlashMla(Route):
         return self._sparse_decode(request) if request.op is Op.SPARSE_DECODE else self._sparse_prefill(request)
 
     def _dense(self, request: Request) -> Kernel:
-        (make_plan, arity), (_, queries, heads, _) = self._planner, request.query.shape
+        fp8_name = _HYGON_FP8_NAMES.get(request.cache.dtype)
+        (make_plan, arity), (_, queries, heads, _) = self._planner(fp8_name is not None), request.query.shape
         sizes = (queries * heads, 1, heads)[: arity - 1]
         scale, causal, device = request.scale, bool(request.causal), request.query.device
-        fp8_name = _HYGON_FP8_NAMES.get(request.cache.dtype)
         names: tuple[str, ...] = _DECODE
         options: dict[str, Any] = {"softmax_scale": scale, "causal": causal}
         if fp8_name is not None:
@@ -155,7 +152,7 @@ class FlashMla(Route):
 
     def _sparse_decode(self, request: Request) -> Kernel:
         assert request.indices is not None
-        (make_plan, arity), (batch, queries, heads, _) = self._planner, request.query.shape
+        (make_plan, arity), (batch, queries, heads, _) = self._planner(), request.query.shape
         topk, device = request.indices.shape[-1], request.query.device
 
         def plan() -> tuple[Any, ...]:

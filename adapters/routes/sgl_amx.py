@@ -29,21 +29,24 @@ class _AmxOp(Route):
     distributions = ("sglang-kernel-cpu", "sgl-kernel-cpu", "sglang-kernel", "sgl-kernel")
     op_name: ClassVar[str]
     old_arity: ClassVar[int]  # beside SGLang 0.5.4
-    # Beside 1.0.1, the cache is followed by two FP8 scales, and the rest by these: no cross attention, window or sinks.
-    new_tail: ClassVar[tuple[Any, ...]]
+    # Later releases end in ever more of these: no cross attention, window, sinks or tree.
+    tail: ClassVar[tuple[Any, ...]]
 
     def __init__(self, device: DeviceInfo) -> None:
         super().__init__(device)
         if not hasattr(torch.ops.sgl_kernel, self.op_name):
             raise Unusable(f"this build has no {self.op_name}")
         self._op = getattr(torch.ops.sgl_kernel, self.op_name)
-        arity, new_arity = len(self._op.default._schema.arguments), self.old_arity + 2 + len(self.new_tail)
-        if arity not in (self.old_arity, new_arity):
-            raise Unusable(f"{self.op_name} has another API: {arity} arguments, not {self.old_arity} or {new_arity}")
-        self._is_new = arity == new_arity
+        # Beside SGLang 0.5.4, 0.5.14, 0.5.19 and 1.0.1. In the last, two FP8 scales follow the cache.
+        forms = (((), ()), ((), self.tail[:4]), ((), self.tail), ((1.0, 1.0), self.tail))
+        by_arity = {self.old_arity + len(scales) + len(tail): (scales, tail) for scales, tail in forms}
+        arity = len(self._op.default._schema.arguments)
+        if arity not in by_arity:
+            raise Unusable(f"{self.op_name} has another API: {arity} arguments, not one of {list(by_arity)}")
+        self._scales, self._tail = by_arity[arity]
 
     def call(self, up_to_cache: tuple[Any, ...], *rest: Any) -> None:
-        self._op(*up_to_cache, *((1.0, 1.0, *rest, *self.new_tail) if self._is_new else rest))
+        self._op(*up_to_cache, *self._scales, *rest, *self._tail)
 
     def refusals(self, signature: Signature) -> Iterator[str]:
         yield from dtype_refusals(signature)
@@ -59,7 +62,7 @@ class AmxDecode(_AmxOp):
     label = "AMX decode"
     ops = FLASH_ATTN_OPS | {Op.MLA}
     features = _AmxOp.features | {Feature.LSE}
-    op_name, old_arity, new_tail = "decode_attention_cpu", 13, (False, 0, None, None)
+    op_name, old_arity, tail = "decode_attention_cpu", 13, (False, 0, None, None)
 
     def refusals(self, signature: Signature) -> Iterator[str]:
         yield from super().refusals(signature)
@@ -99,7 +102,7 @@ class AmxDecode(_AmxOp):
 class AmxExtend(_AmxOp):
     label = "AMX extend"
     ops = FLASH_ATTN_OPS
-    op_name, old_arity, new_tail = "extend_attention_cpu", 14, (False, 0, None, None, None, True)
+    op_name, old_arity, tail = "extend_attention_cpu", 14, (False, 0, None, None, None, True)
 
     def refusals(self, signature: Signature) -> Iterator[str]:
         yield from super().refusals(signature)

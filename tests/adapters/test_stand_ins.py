@@ -34,7 +34,7 @@ RELEASES = {
     "flash_mla-tensor-plans": ("flash_mla", "h100", [flash_mla.tensor_plans()], f"{_DENSE_MLA} {_SPARSE}"),
     "flash_mla-object-plans": ("flash_mla", "h100", [flash_mla.object_plans()], f"{_DENSE_MLA} {_SPARSE_SINKS}"),
     "sgl-flash-mla-sm100": ("flash_mla", "b200", [flash_mla.with_legacy()], _SPARSE),
-    "flash_mla-hygon": ("flash_mla", "dcu", [flash_mla.hygon()], f"{_DENSE_MLA} mla-fp8-no-scale mla-fp8-e5m2"),
+    "flash_mla-hygon": ("flash_mla", "dcu", [flash_mla.hygon()], f"{_DENSE_MLA} {_SPARSE} mla-fp8-e5m2"),
     "vllm-0.11": ("vllm", "h100", vllm.old(generations=()), f"{_DENSE_MLA} {_SPARSE}"),
     "vllm-0.35": ("vllm", "h100", vllm.new(), f"{_FA3} window-extend freed-pages {_DENSE_MLA} {_SPARSE_SINKS}"),
     "vllm-sm80": ("vllm", "a100", vllm.old(generations=(2,)), f"{_VARLEN} extend-ragged batched-page-64"),
@@ -42,6 +42,8 @@ RELEASES = {
     "sgl-kernel-sm100": ("sgl_kernel", "b200", _sgl_gpu(supported=False), f"{_VARLEN} {_PAGED}"),
     "sgl_fa3-sm80": ("sgl_kernel", "a100", [flash_attn.sgl("sgl_fa3", has_fa4=False)], f"{_VARLEN} {_PAGED}"),
     "sgl-amx-0.5.4": ("sgl_kernel", "amx", [module("sgl_kernel")], f"{_VARLEN} {_PAGED} mla-decode"),
+    "sgl-amx-0.5.14": ("sgl_kernel", "amx", [module("sgl_kernel")], "mla-decode decode-paged extend-ragged"),
+    "sgl-amx-0.5.19": ("sgl_kernel", "amx", [module("sgl_kernel")], "extend-ragged"),
     "sgl-amx-1.0.1": ("sgl_kernel", "amx", [module("sgl_kernel")], f"{_VARLEN} {_PAGED} mla-decode"),
     "fa2-cuda": ("flash_attn", "rtx5090", [flash_attn.version_2()], f"{_VARLEN} batched-page-256 softcap-varlen"),
     "fa2-rocm": ("flash_attn", "mi300", [flash_attn.version_2(128, False)], f"{_VARLEN} batched-page-256"),
@@ -122,6 +124,14 @@ def test_num_splits_of_1_reaches_the_vendors_kernel(release, name):
 def test_a_kernel_that_takes_no_num_splits_refuses_1(release, name):
     with attn_hal.use(release(name)), pytest.raises(attn_hal.UnsupportedError, match="num_splits=1"):
         DECODE.build().replace(num_splits=1).run()
+
+
+def test_amds_triton_build_of_fa2_is_passed_over(process):
+    process.on("mi300")
+    process.imports(flash_attn.amd_triton())
+    call = _ALL["batched-page-256"].spec.build()
+    assert "AMD's Triton build" in attn_hal.explain(call.callable, **call.arguments).refusals["flash_attn"][0]
+    verify(call)
 
 
 def test_fa3_refuses_the_score_mod_that_it_would_drop(release):

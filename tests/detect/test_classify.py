@@ -114,3 +114,13 @@ def test_this_gpu():
     info, properties = probe(torch.device("cuda", 0)), torch.cuda.get_device_properties(0)
     assert (info.name, info.cores) == (properties.name, properties.multi_processor_count)
     assert info.shared_memory >= 64 * 1024
+
+
+@pytest.mark.parametrize("device_type", ["npu", "musa"])
+def test_a_device_that_a_package_adds_to_torch(monkeypatch, device_type):
+    backend = SimpleNamespace(is_available=lambda: True, device_count=lambda: 2, get_device_name="chip {}".format)
+    monkeypatch.setattr(torch, device_type, backend, raising=False)
+    # torch spells such a device only once the package has registered it.
+    monkeypatch.setattr(torch, "device", lambda kind, index=None: SimpleNamespace(type=kind, index=index))
+    found = [classify(facts.gather(device)) for device in visible_devices() if device.type == device_type]
+    assert [(info.kind, info.name) for info in found] == [(device_type, "chip 0"), (device_type, "chip 1")]

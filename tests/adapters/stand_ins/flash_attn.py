@@ -1,8 +1,9 @@
 """FlashAttention 2, 3 and 4, as Dao-AILab and sgl-kernel spell them."""
 
+import functools
 import math
 
-from tests.adapters.stand_ins import module
+from tests.adapters.stand_ins import module, package
 from tests.adapters.stand_ins.arithmetic import fa3_tile, flash
 
 
@@ -41,6 +42,14 @@ def version_2(page_step=256, has_softcap=True):
         return (out, lse, None) if return_attn_probs else out
 
     return module("flash_attn", flash_attn_with_kvcache, flash_attn_varlen_func)
+
+
+def amd_triton():
+    """2.8.3 under USE_TRITON_ROCM. It reads the pool as a dense cache."""
+    made = version_2(1)
+    paged = made.flash_attn_with_kvcache
+    made.flash_attn_with_kvcache = functools.wraps(paged)(lambda **given: paged(**given | {"block_table": None}))
+    return package(made, module("flash_attn.flash_attn_interface", USE_TRITON_ROCM=True))
 
 
 def _fa3(q, k, v, max_q, qv, table=None, leftpad=None, **options):

@@ -77,24 +77,24 @@ def dense_only():
 
 
 def hygon():
-    made = dense_only()
-    with_kvcache = made.flash_mla_with_kvcache
+    """FlashMLA-das. Only its FP8 kernels take tensors for a plan."""
+    with_kvcache = dense_only().flash_mla_with_kvcache
 
-    def get_mla_decoding_metadata_dense_fp8(cache_seqlens, num_heads_per_head_k, num_heads_k, num_heads_q):
+    def get_mla_decoding_metadata_dense_fp8(cache_seqlens, num_heads_per_head_k, num_heads_k):
         return _plan(cache_seqlens, num_heads_per_head_k)
 
     def flash_mla_with_kvcache_quantization(
         q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits, softmax_scale=None,
         causal=False, k_scale=None, kv_cache_dtype=None,
     ):  # fmt: skip
-        assert k_scale.shape == (1,)
-        named = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}[kv_cache_dtype]
+        assert k_scale.shape == (1,) and kv_cache_dtype == "fp8_e5m2"
         plan = tile_scheduler_metadata, num_splits
-        cache, scale = k_cache.view(named).to(q.dtype), softmax_scale * float(k_scale)
+        cache, scale = k_cache.view(torch.float8_e5m2).to(q.dtype), softmax_scale * float(k_scale)
         out, lse = with_kvcache(q, cache, block_table, cache_seqlens, head_dim_v, *plan, scale, causal)
         return (out * k_scale).to(q.dtype), lse
 
-    return module("flash_mla", with_kvcache, get_mla_decoding_metadata_dense_fp8, flash_mla_with_kvcache_quantization)
+    functions = get_mla_decoding_metadata_dense_fp8, flash_mla_with_kvcache_quantization
+    return object_plans(**{function.__name__: function for function in functions})
 
 
 def tensor_plans(name="flash_mla", prefill_name="flash_mla_sparse_fwd", **attributes):

@@ -95,10 +95,23 @@ def _op(function, arity):
     return function
 
 
+def _ending_in(kernel, count, tail):
+    def op(*arguments):
+        assert arguments[count:] == tail
+        kernel(*arguments[:count])
+
+    return _op(op, count + len(tail))
+
+
 def amx_ops(sglang):
     """What goes in `torch.ops.sgl_kernel`."""
     if sglang == "0.5.4":
         return SimpleNamespace(decode_attention_cpu=_op(_decode, 13), extend_attention_cpu=_op(_extend, 14))
+
+    if sglang != "1.0.1":
+        tail = (False, 0, None, None, None, True)[: 4 if sglang == "0.5.14" else 6]
+        decode, extend = _ending_in(_decode, 13, tail[:4]), _ending_in(_extend, 14, tail)
+        return SimpleNamespace(decode_attention_cpu=decode, extend_attention_cpu=extend)
 
     def decode(q, k_buffer, v_buffer, k_scale, v_scale, *rest):
         assert (k_scale, v_scale, *rest[10:]) == (1.0, 1.0, False, 0, None, None)
