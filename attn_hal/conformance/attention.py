@@ -63,6 +63,7 @@ class Attention:
     stray_queries: int = 0  # packed rows after the last sequence
     freed_pages: bool = False  # the table has garbage for the pages behind the window too
     seed: int = 0
+    alibi: Literal["", "by head", "by sequence"] = ""
 
     def build(self, device: torch.device | str = "cpu") -> Call:
         return _Builder(self, device).call()
@@ -91,6 +92,9 @@ class _Builder:
         self.add_descales()
         if self.spec.new_lens is not None:
             self.add_append()
+        if self.spec.alibi:
+            shape = (len(self.spec.q_lens),) * (self.spec.alibi == "by sequence") + (self.spec.heads,)
+            self.arguments["alibi_slopes"] = (self.source.normal(*shape).abs() / 8).float().to(self.source.device)
         if self.spec.sinks is not None:
             sinks = self.source.normal(self.spec.heads) * (0 if self.spec.values == "ramp" else 3)
             self.arguments["attn_sink" if self.is_mla else "sinks"] = sinks.to(self.spec.sinks).to(self.source.device)

@@ -106,6 +106,9 @@ def _scores() -> Iterator[Case]:
     yield _ramp("chunk", "ramp", 3, (9,), (6, 6.5, 9), chunk=4)
     yield _case("chunk", "extend", EXTEND, chunk=32)
     yield _case("chunk", "not-causal", PREFIXED, q_lens=(9, 5, 2), chunk=7, causal=False)
+    yield _case("alibi", "extend", EXTEND, alibi="by sequence", softcap=1.5, window=(40, 0))
+    yield _case("alibi", "long-decode", DECODE, k_lens=(937, 0, 6), alibi="by head", leftpad=(3, 0, 1))
+    yield _case("alibi", "both-ways", PREFILL, alibi="by head", causal=False)
     yield _case("softcap", "decode", DECODE, softcap=1.5, scale=0.5)
     yield _case("softcap", "varlen", PREFILL, softcap=1.5, scale=0.5)
     for splits in (1, 3):

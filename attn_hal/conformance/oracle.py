@@ -133,14 +133,31 @@ def _mask(given: Arguments, queries: int, keys: int, device: torch.device) -> Te
     return sees
 
 
+def _alibi(given: Arguments, b: int, queries: int, seen: Tensor) -> Tensor | None:
+    """(queries, heads, the keys that are seen)."""
+    if (slopes := given.get("alibi_slopes")) is None:
+        return None
+    p = torch.arange(queries, device=seen.device)[:, None, None] + len(seen) - queries
+    return -(slopes[b] if slopes.dim() == 2 else slopes).double()[:, None] * (p - seen.nonzero()[:, 0]).abs()
+
+
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, sees: Tensor, scale: float, softcap: float, sinks: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sees: Tensor,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One sequence: out (queries, heads, dim_v), then the sinkless LSE and the top score, each (queries, heads)."""
     (queries, heads, _), (keys, kv_heads, dim_v) = q.shape, v.shape
     scores = torch.einsum("ighd,jgd->ighj", q.unflatten(1, (kv_heads, -1)), k).flatten(1, 2) * scale
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias.to(q.dtype)
     scores = scores.masked_fill(~sees[:, None], -math.inf)
     # One more key, whose value is 0, stands for the sink.
     nothing = scores.new_full((queries, heads, 1), -math.inf)
@@ -177,8 +194,9 @@ def _flash_attn(given: Arguments, varlen: bool, dtype: torch.dtype, sinks_in_lse
         factor = _descale(given.get("q_descale"), b)
         q = torch.cat(q_parts, -1) * (factor.repeat_interleave(group, 0) if isinstance(factor, Tensor) else factor)
         scale, sinks = given.get("softmax_scale", q.shape[-1] ** -0.5), given.get("sinks")
+        bias = _alibi(given, b, queries, seen)
         operands = q.to(dtype), torch.cat(k_parts, -1).to(dtype), v.to(dtype)
-        out[place], lse[place], _ = _attend(*operands, sees[:, seen], scale, given.get("softcap", 0.0), sinks)
+        out[place], lse[place], _ = _attend(*operands, sees[:, seen], scale, given.get("softcap", 0.0), sinks, bias)
         if sinks is not None and sinks_in_lse:
             lse[place] = torch.logaddexp(lse[place], sinks.to(dtype))
     return out, lse.transpose(-1, -2)

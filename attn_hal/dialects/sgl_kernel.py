@@ -53,6 +53,7 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
     max_seqlen_k: int | None = None,
     mask_mod: Callable[..., Any] | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> Any:
     """Attend to a dense or paged KV cache, after appending `k` and `v` to it in place if they are given.
 
@@ -75,6 +76,7 @@ def flash_attn_with_kvcache(
         rotary_seqlens=None if rotary_cos is None else rotary_seqlens,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
         softmax_scale=softmax_scale, softcap=0.0 if softcap is None else softcap, sinks=sinks,
+        alibi_slopes=alibi_slopes,
         causal=causal, window_left=left, window_right=right,
         attention_chunk=0 if attention_chunk is None else attention_chunk,
         max_seqlen_q=_hint(max_seqlen_q), max_seqlen_k=_hint(max_seqlen_k),
@@ -118,6 +120,7 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     mask_mod: Callable[..., Any] | None = None,
     scheduler_metadata: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> Any:
     """Attend within each of a batch of sequences, laid end to end between their offsets.
 
@@ -132,6 +135,7 @@ def flash_attn_varlen_func(
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
         page_table=page_table, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
         softmax_scale=softmax_scale, softcap=0.0 if softcap is None else softcap, sinks=sinks,
+        alibi_slopes=alibi_slopes,
         causal=causal, window_left=left, window_right=right,
         attention_chunk=0 if attention_chunk is None else attention_chunk,
         max_seqlen_q=_hint(max_seqlen_q), max_seqlen_k=_hint(max_seqlen_k),

@@ -17,7 +17,7 @@ FEATURES = frozenset({
     Feature.VARLEN_Q, Feature.VARLEN_KV, Feature.PAGED, Feature.SEQUSED_Q, Feature.SEQUSED_K, Feature.BATCH_IDX,
     Feature.LEFTPAD, Feature.CAUSAL, Feature.WINDOW, Feature.CHUNK, Feature.SOFTCAP, Feature.SINKS, Feature.QV,
     Feature.ONLY_QV, Feature.FP8_Q, Feature.FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE,
-    Feature.LSE, Feature.LOG2, Feature.CONVENTIONS,
+    Feature.LSE, Feature.LOG2, Feature.CONVENTIONS, Feature.ALIBI,
 })  # fmt: skip
 _MIN_KEY_BLOCK, _LONE_KEY_BLOCK = 256, 2048
 
@@ -78,10 +78,11 @@ def attend_tile(request: Request, group: list[Span], steps: range, key_block: in
     device, kv_heads = request.query.device, request.cache.shape[-2]
     facts = torch.tensor([(s.batch, s.q_start, s.row, s.k_start, s.k_len, s.q_len) for s in group], device="cpu")
     k_lens, q_lens, numbers = facts[:, 4:5], facts[:, 5:], torch.arange(steps.start, steps.stop, device="cpu")
-    low, high = _visible(request, numbers + k_lens - q_lens, k_lens)
+    positions = numbers + k_lens - q_lens
+    low, high = _visible(request, positions, k_lens)
     # Each sequence's keys are counted from the first that the tile sees.
     first = low[:, :1]
-    low, high = low - first, high - first
+    low, high, positions = low - first, high - first, (positions - first).to(device)
     key_count, seen_by_all = int(high.max()), range(int(low.max()), int(high.min()))
     low, high, first, numbers, facts = (tensor.to(device) for tensor in (low, high, first, numbers, facts))
     sequences, tokens, rows, first = facts[:, 0], facts[:, 1:2] + numbers, facts[:, 2:3], first + facts[:, 3:4]
@@ -100,6 +101,9 @@ def attend_tile(request: Request, group: list[Span], steps: range, key_block: in
         scores = terms[0] if len(terms) == 1 else terms[0].add_(terms[1])
         if request.softcap > 0:
             scores.div_(request.softcap).tanh_().mul_(request.softcap)
+        if request.alibi_slopes is not None:
+            slopes = request.alibi_slopes.expand(request.batch, -1)[sequences].view(*shape[:3], 1, 1)
+            scores.view(*shape, -1).sub_(slopes * (positions[..., None] - offsets).abs()[:, None, None])
         if start not in seen_by_all or end - 1 not in seen_by_all:
             hidden = (offsets < low[..., None]) | (offsets >= high[..., None])
             scores.view(*shape, -1).masked_fill_(hidden[:, None, None], -math.inf)

@@ -74,6 +74,7 @@ def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
         one_scale=mla or not (descaled and uses(Feature.QV)),
         has_sinks=uses(Feature.SINKS),
         has_softcap=uses(Feature.SOFTCAP),
+        has_alibi=uses(Feature.ALIBI),
         positive_scale=uses(Feature.SOFTCAP) or (signature.plain_scale and not descaled),
         has_left_edge=uses(Feature.WINDOW) or uses(Feature.CHUNK),
         chunked=uses(Feature.CHUNK),
@@ -98,7 +99,7 @@ def argument_types(signature: Signature) -> tuple[Pointers, Sizes]:
     sinks = pointer_type(signature.sinks_dtype or torch.float32)
     out = pointer_type(torch.bfloat16 if signature.q_dtype in FP8_DTYPES else signature.q_dtype, aligned=True)
     pointers = dict.fromkeys(Pointers._fields, "*i32")
-    pointers |= dict.fromkeys(("q_descale", "k_descale", "v_descale", "lse", "max_logits"), "*fp32")
+    pointers |= dict.fromkeys(("q_descale", "k_descale", "v_descale", "alibi_slopes", "lse", "max_logits"), "*fp32")
     pointers |= {"q": q, "qv": q, "k": kv, "v": kv, "sinks": sinks, "out": out, "scratch": "*fp32:16"}
     sizes: dict[str, Any] = dict.fromkeys(Sizes._fields, "i32")
     sizes |= zip(Sizes._fields, strides(signature.q_dtype) * 2 + strides(signature.kv_dtype) * 2, strict=False)

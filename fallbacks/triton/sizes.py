@@ -71,7 +71,7 @@ def sizes_of(request: Request) -> Sizes:
     q_tokens, (left, right) = 1 if by_token else shape[-3], request.window
     q, k = row_strides(request.q, by_token), row_strides(request.k, by_token)
     qv, v = (q, k) if mla else (row_strides(request.qv), row_strides(request.v))
-    k_descale = _descale_strides(request.k_descale)
+    k_descale, slopes = _descale_strides(request.k_descale), request.alibi_slopes
     return Sizes(
         *q,
         *qv,
@@ -93,5 +93,6 @@ def sizes_of(request: Request) -> Sizes:
         chunk=int(request.attention_chunk),
         scale=request.scale,
         softcap=float(request.softcap),
+        alibi_batch=0 if slopes is None or slopes.dim() == 1 else slopes.stride(0),
         schedule=_NO_SCHEDULE,
     )

@@ -72,12 +72,14 @@ class Feature(str, Enum):
     AUX_TENSORS = "aux_tensors"
     BATCH_INVARIANT = "batch_invariant"
     CONVENTIONS = "an LSE in other conventions than its function's"
+    ALIBI = "alibi_slopes"
 
 
 _FORMAT_FEATURES = {V32: Feature.PACKED_FP8_KV}  # A provider lists each cache format that it can decode.
 _EACH, _OFFSETS = [("batch",)], [("batch + 1",)]
 _DESCALE = Array([("batch", "kv heads"), (1,)], (torch.float32,), (torch.bfloat16, torch.float16), any_strides=True)
 _ROTARY = Array([("positions", "rotary dim / 2")], FLOAT_DTYPES, FP8_DTYPES, feature=Feature.ROTARY)
+_SLOPES = Array([("heads",), ("batch", "heads")], (torch.float32,), feature=Feature.ALIBI)
 Maybe = Tensor | None
 
 
@@ -137,6 +139,7 @@ class Request(NamedTuple):
     sinks_in_lse: Annotated[bool, Flag()] = True
     batch_invariant: Annotated[bool, Flag(feature=Feature.BATCH_INVARIANT)] = False  # the mode, for this call
     kv_format: Annotated[str | None, Text()] = None  # Read `cache_format`.
+    alibi_slopes: Annotated[Maybe, _SLOPES] = None  # After the softcap, a score loses slope × |position - key|.
 
     @property
     def query(self) -> Tensor:

@@ -21,13 +21,13 @@ SIGNATURES = {
         "cache_batch_idx=None cache_leftpad=None page_table=None cu_seqlens_q=None cu_seqlens_k_new=None "
         f"max_seqlen_q=None rotary_seqlens=None {DESCALES} softmax_scale=None causal=False window_size=(-1,-1) "
         f"attention_chunk=None softcap=0.0 rotary_interleaved=True scheduler_metadata=None num_splits=0 {FA_TAIL}",
-        "only_qv=False out=None max_seqlen_k=None mask_mod=None",
+        "only_qv=False out=None max_seqlen_k=None mask_mod=None alibi_slopes=None",
     ),
     flash_attn.flash_attn_varlen_func: (
         "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q=None max_seqlen_k=None seqused_q=None seqused_k=None "
         f"page_table=None softmax_scale=None causal=False qv=None {DESCALES} window_size=(-1,-1) attention_chunk=0 "
         f"softcap=0.0 num_splits=1 {FA_TAIL}",
-        "only_qv=False out=None mask_mod=None scheduler_metadata=None",
+        "only_qv=False out=None mask_mod=None scheduler_metadata=None alibi_slopes=None",
     ),
     flash_attn.is_fa3_supported: ("device=None", ""),
     flash_mla.get_mla_metadata: (

@@ -19,7 +19,7 @@ from attn_hal.fallbacks.triton.merge import merge_program
 from attn_hal.fallbacks.triton.portable.tiles import least_shared_memory
 from attn_hal.fallbacks.triton.program import compile_program
 from attn_hal.fallbacks.triton.target import Target
-from attn_hal.fallbacks.triton.variants import Variant, program_for
+from attn_hal.fallbacks.triton.variants import Variant, _preferred, program_for, variants_of
 
 TARGETS = {
     "sm_80": Target("cuda", 80, 32, 108, 163 << 10),
@@ -87,3 +87,19 @@ def test_hopper_kernels_overlap_their_products():
         assert program.function.is_gluon()
         code = compile_program(program, target).asm["sass"]
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA"), (spec, variant)
+
+
+@pytest.mark.parametrize(
+    "spec", [GQA, replace(GQA, heads=128, kv_heads=1, dim=64, dim_v=512, qv=True)], ids=["gqa", "mla"]
+)
+def test_hopper_kernels_hand_a_feature_that_they_lack_to_the_portable_one(spec):
+    target = TARGETS["sm_90"]
+    if not target.gluon:
+        pytest.skip("the Hopper kernels are not used with this Triton")
+
+    def hopper_kernels(spec):
+        signature = _request(spec)[1]
+        return [each for each in variants_of(signature, target) if _preferred(each, signature, target)[0].is_gluon()]
+
+    assert hopper_kernels(spec)
+    assert not hopper_kernels(replace(spec, alibi="by head"))

@@ -43,6 +43,7 @@ class Pointers(NamedTuple):
     k_descale: Value
     v_descale: Value
     sinks: Value
+    alibi_slopes: Value
     out: Value
     lse: Value
     max_logits: Value
@@ -82,6 +83,7 @@ class Sizes(NamedTuple):
     chunk: Value
     scale: Value
     softcap: Value
+    alibi_batch: Value
     schedule: Value
 
     def scheduled(self, schedule: "Schedule") -> "Sizes":
@@ -170,6 +172,7 @@ class KernelConfig:
     one_scale: bool  # q·k and qv·v have the same factor
     has_sinks: bool
     has_softcap: bool
+    has_alibi: bool
     positive_scale: bool  # known, so that a row's maximum can be found before scaling
     has_left_edge: bool  # a window or a chunk hides early keys
     chunked: bool

@@ -85,18 +85,31 @@ def _softcap(S: Value, C: tl.constexpr, scores: Value, scale: Value) -> Value:
 
 
 @triton.jit
+def _softcap_scale(S: Value) -> Value:
+    """What the result of `_softcap` still needs."""
+    return tl.where(S.softcap <= _LARGEST_PLAIN_CAP, S.softcap * LOG2E, 1.0)
+
+
+@triton.jit
 def transform_scores(
     P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value, keys: Value, scores: Value, scale: Value
 ) -> Value:
     """From scores that need `scale`, those that `logit_scale` makes base-2 logits. The others broadcast to them."""
     if C.has_softcap:
-        scores = _softcap(S, C, scores, scale)
+        scores, scale = _softcap(S, C, scores, scale), _softcap_scale(S)
+    if C.has_alibi:
+        seq, heads = work.seq, work.kv_head * C.group + rows % C.group
+        slopes = tl.load(P.alibi_slopes + seq.batch.to(tl.int64) * S.alibi_batch + heads)
+        distances = tl.abs(rows // C.group + (seq.k_len - seq.q_len) - keys).to(tl.float32)
+        scores = tl.fma(distances, slopes * -LOG2E, scores * scale)
     return scores
 
 
 @triton.jit
 def logit_scale(S: Value, C: tl.constexpr, scale: Value) -> Value:
     """What transformed scores still need. It stays apart from them, since the softmax applies it at no cost."""
-    if C.has_softcap:
-        scale = tl.where(S.softcap <= _LARGEST_PLAIN_CAP, S.softcap * LOG2E, 1.0)
+    if C.has_alibi:
+        scale = tl.cast(1.0, tl.float32)
+    elif C.has_softcap:
+        scale = _softcap_scale(S)
     return scale
