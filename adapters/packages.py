@@ -30,6 +30,7 @@ os._exit(0)
 """
 # These ask for a recent torch, but their binaries use only its stable ABI.
 _STABLE_ABI = frozenset({"sgl-flash-mla"})
+_FA3_ROOTS = "flash_attn_3", "flash_attn_interface"  # One package, of which each name imports the other.
 
 _lock = threading.RLock()
 _behind_aliases: dict[str, ModuleType] = {}
@@ -58,7 +59,8 @@ def _place(name: str, module: ModuleType | None) -> None:
 
 def _family(modules: Mapping[str, ModuleType], root: str) -> dict[str, ModuleType]:
     """A top-level package and its modules, parents first."""
-    return {name: modules[name] for name in sorted(modules) if name.partition(".")[0] == root}
+    roots = _FA3_ROOTS if root in _FA3_ROOTS else (root,)
+    return {name: modules[name] for name in sorted(modules) if name.partition(".")[0] in roots}
 
 
 @contextmanager
@@ -124,8 +126,9 @@ def files(package: str, pattern: str) -> list[Path]:
 
 
 def distribution(*names: str) -> importlib.metadata.Distribution | None:
-    """The first of these distributions that is installed."""
-    return next((found for name in names for found in importlib.metadata.distributions(name=name)), None)
+    """The first of these distributions that is really installed."""
+    found = (each for name in names for each in importlib.metadata.distributions(name=name))
+    return next((each for each in found if not is_alias(each)), None)
 
 
 def torch_mismatch(installed: importlib.metadata.Distribution, torch_version: str) -> str | None:

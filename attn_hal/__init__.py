@@ -31,7 +31,7 @@ __all__ = [
     "warmup",
 ]
 
-_SUBMODULES = ("flash_attn", "flash_mla", "transformers")
+_SUBMODULES = ("flash_attn", "flash_attn_2", "flash_attn_3", "flash_mla", "transformers")
 # No submodule may share a name with one of these: importing it would take that name's place.
 _HOMES = {
     "UnsupportedError": "hal.errors",

@@ -7,6 +7,7 @@ import pytest
 from attn_hal import detect
 from attn_hal.adapters import packages
 from attn_hal.detect.facts import Facts
+from attn_hal.dialects import real_builds
 from attn_hal.hal import policy, registry, resolver
 from attn_hal.hal.settings import VARIABLES, settings
 
@@ -42,7 +43,7 @@ MACHINES = {
 
 def forget():
     """Drop all that the library has learnt of its process, as if it had just been imported."""
-    caches = settings, detect.probe, packages._load, policy._policy
+    caches = settings, detect.probe, packages._load, policy._policy, real_builds._open
     for cache in (*caches, registry.load, registry.default_order, registry._plug_ins):
         cache.cache_clear()
     default = policy.current.get()

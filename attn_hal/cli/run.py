@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from attn_hal.engines.dropin import unreached
-from attn_hal.engines.install import python_path_that_installs
+from attn_hal.engines.install import FLASH_ATTN_MARK, python_path_that_installs
 
 # As a shell reports them.
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
@@ -16,6 +16,9 @@ _CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGS]...", help="The engine's launch command.")],
+    flash_attn: Annotated[
+        bool, typer.Option("--flash-attn", help="Stand in for flash_attn and flash_attn_interface too.")
+    ] = False,
 ) -> None:
     """Run a command, such as SGLang's server, with attn-hal in place of its attention packages."""
     option = _option_that_skips_start_up(command)
@@ -26,6 +29,8 @@ def run(
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     unreached.watch()
+    if flash_attn:
+        os.environ[FLASH_ATTN_MARK] = "1"
     try:
         # The command takes over this process, so its signals and exit status need no relay.
         os.execvpe(command[0], command, {**os.environ, "PYTHONPATH": python_path_that_installs()})

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_hal.dialects.arguments import Window, length_hint, window_sides
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.ops import Op, Request
 
-Window = Sequence[int | None] | Tensor | None
 _KVCACHE, _VARLEN = Op.KVCACHE, Op.VARLEN  # Reading an enum's member is slow.
 
 
@@ -66,7 +66,7 @@ def flash_attn_with_kvcache(
     length = None
     if type(lengths) is not Tensor and not isinstance(lengths, (Tensor, list, tuple)):
         lengths, length = None, lengths
-    left, right = _sides(window_size)
+    left, right = window_sides(window_size)
     request = Request(
         q, k_cache, v_cache, op=_KVCACHE, qv=qv, out=out, return_lse=bool(return_softmax_lse),
         page_table=page_table, seqused_k=lengths, uniform_seqlen_k=length, cu_seqlens_q=cu_seqlens_q,
@@ -79,7 +79,7 @@ def flash_attn_with_kvcache(
         alibi_slopes=alibi_slopes,
         causal=causal, window_left=left, window_right=right,
         attention_chunk=0 if attention_chunk is None else attention_chunk,
-        max_seqlen_q=_hint(max_seqlen_q), max_seqlen_k=_hint(max_seqlen_k),
+        max_seqlen_q=length_hint(max_seqlen_q), max_seqlen_k=length_hint(max_seqlen_k),
         num_splits=0 if num_splits is None else num_splits,
         score_mod=score_mod, mask_mod=mask_mod, aux_tensors=tuple(aux_tensors) if aux_tensors else None,
     )  # fmt: skip
@@ -129,7 +129,7 @@ def flash_attn_varlen_func(
     if only_qv or q is None:
         _check_only_qv(only_qv, qv)
         q = k = None
-    left, right = _sides(window_size)
+    left, right = window_sides(window_size)
     request = Request(
         q, k, v, op=_VARLEN, qv=qv, out=out, return_lse=bool(return_softmax_lse),
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
@@ -138,7 +138,7 @@ def flash_attn_varlen_func(
         alibi_slopes=alibi_slopes,
         causal=causal, window_left=left, window_right=right,
         attention_chunk=0 if attention_chunk is None else attention_chunk,
-        max_seqlen_q=_hint(max_seqlen_q), max_seqlen_k=_hint(max_seqlen_k),
+        max_seqlen_q=length_hint(max_seqlen_q), max_seqlen_k=length_hint(max_seqlen_k),
         num_splits=0 if num_splits is None else num_splits,
         score_mod=score_mod, mask_mod=mask_mod, aux_tensors=tuple(aux_tensors) if aux_tensors else None,
     )  # fmt: skip
@@ -160,24 +160,3 @@ def _check_only_qv(only_qv: bool, qv: Tensor | None) -> None:
         raise TypeError("q is None, expected a tensor unless only_qv is True")
     if qv is None:
         raise ValueError("qv is None, expected a tensor when only_qv is True")
-
-
-def _sides(window_size: Any) -> tuple[Any, Any]:
-    """None, for a side or for both, is unbounded."""
-    try:
-        left, right = (-1, -1) if window_size is None else window_size
-    except (TypeError, ValueError):
-        raise ValueError(f"window_size is {window_size!r}, expected a pair of ints (left, right)") from None
-    return (left, right) if type(left) is int and type(right) is int else (_side(left), _side(right))
-
-
-def _side(side: Any) -> Any:
-    """A tensor on an accelerator is left to be refused, since reading it would wait for the device."""
-    if isinstance(side, Tensor) and side.is_cpu and side.dim() == 0 and not torch.compiler.is_compiling():
-        return side.item()
-    return -1 if side is None else side
-
-
-def _hint(length: Any) -> Any:
-    """Some callers pass a maximum as a tensor. It is only a hint, so it is not worth a sync."""
-    return length if length is None or type(length) is int or not isinstance(length, Tensor) else None

@@ -62,7 +62,7 @@ def _tiles(request: Request, spans: list[Span]) -> Iterator[tuple[list[Span], ra
                 yield group[index : index + together], range(start, min(start + query_block, q_len)), key_block
 
 
-def _visible(request: Request, positions: Tensor, k_lens: Tensor) -> tuple[Tensor, Tensor]:
+def visible(request: Request, positions: Tensor, k_lens: Tensor) -> tuple[Tensor, Tensor]:
     """The first key that a query at each position sees, and one past the last."""
     (left, right), chunk = request.window, int(request.attention_chunk)
     low = positions - left if left >= 0 else torch.zeros_like(positions)
@@ -79,7 +79,7 @@ def attend_tile(request: Request, group: list[Span], steps: range, key_block: in
     facts = torch.tensor([(s.batch, s.q_start, s.row, s.k_start, s.k_len, s.q_len) for s in group], device="cpu")
     k_lens, q_lens, numbers = facts[:, 4:5], facts[:, 5:], torch.arange(steps.start, steps.stop, device="cpu")
     positions = numbers + k_lens - q_lens
-    low, high = _visible(request, positions, k_lens)
+    low, high = visible(request, positions, k_lens)
     # Each sequence's keys are counted from the first that the tile sees.
     first = low[:, :1]
     low, high, positions = low - first, high - first, (positions - first).to(device)

@@ -183,7 +183,7 @@ class Check:
 
     def refuse_gradient(self, field: str) -> NoReturn:
         advice = "call it under torch.no_grad() or torch.inference_mode()"
-        self.fail(field, f"requires grad, but attn_hal has no backward pass: {advice}", UnsupportedError)
+        self.fail(field, f"requires grad, but this function has no backward pass: {advice}", UnsupportedError)
 
     def tensor(self, field: str, shape: Shape, dtypes: DTypes = INT32, why: str = "") -> Tensor:
         """The field, which must be given."""

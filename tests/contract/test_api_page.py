@@ -26,3 +26,9 @@ def test_every_name_and_argument_is_there(module):
 def test_the_example_runs():
     [example] = re.findall(r"```python\n(import .*?)```", PAGE, re.DOTALL)
     exec(example, {})
+
+
+@pytest.mark.parametrize("module", ["flash_attn_2", "flash_attn_3"])
+def test_flash_attentions_names_are_on_their_page(module):
+    page = (Path(__file__).parents[2] / "docs" / "flash-attn.md").read_text()
+    assert set(getattr(attn_hal, module).__all__) <= set(re.findall(r"\w+", page))

@@ -13,15 +13,15 @@ from attn_hal.engines.dropin.after_import import spec_from_others
 from attn_hal.engines.dropin.rebind import rebind_in_sglang
 
 
-def _from(module: str, *names: str) -> dict[str, str]:
+def names_from(module: str, *names: str) -> dict[str, str]:
     return {name: f"attn_hal.{module}:{name}" for name in names}
 
 
-_MERGE = _from("merge", "merge_state", "merge_state_v2")
-_FLASH_ATTN = _from(
+_MERGE = names_from("merge", "merge_state", "merge_state_v2")
+_FLASH_ATTN = names_from(
     "flash_attn", "flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata", "is_fa3_supported"
 )
-_FLASH_MLA = _from("engines.dropin.vendor_spellings", "get_mla_decoding_metadata") | _from(
+_FLASH_MLA = names_from("engines.dropin.vendor_spellings", "get_mla_decoding_metadata") | names_from(
     "flash_mla",
     "FlashMLASchedMeta",
     "flash_mla_sparse_fwd",
@@ -144,10 +144,13 @@ class _Finder:
             _real("sgl_kernel")  # Importing it registers torch.ops.sgl_kernel, which SGLang then looks at.
 
 
-def install() -> None:
-    finder = _Finder()
-    sys.meta_path.insert(0, finder)
-    early = {name: real for name in ALIASES if (real := sys.modules.get(name)) is not None and not is_alias(real)}
+def install(modules: dict[str, dict[str, str]] = ALIASES) -> None:
+    """Make these modules aliases, beside any that are already."""
+    ALIASES.update(modules)
+    finder = next((each for each in sys.meta_path if isinstance(each, _Finder)), None)
+    if finder is None:
+        sys.meta_path.insert(0, finder := _Finder())
+    early = {name: real for name in modules if (real := sys.modules.get(name)) is not None and not is_alias(real)}
     aliases = {name: _displace(real, name, finder) for name, real in early.items()}
     # SGLang may have copied names out of them. Looking ours up hides the real modules, so this comes last.
     for name, real in early.items():

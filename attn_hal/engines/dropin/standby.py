@@ -16,6 +16,7 @@ from attn_hal.hal.policy import Policy, current
 from attn_hal.hal.settings import settings
 
 _logger = logging.getLogger("attn_hal")
+_PROVIDERS = {"sgl_fa3": "sgl_kernel", "flash_attn_interface": "flash_attn", "flash_attn_3": "flash_attn"}
 _DECLINING = Policy(declines=True)
 _standbys: list["Standby"] = []  # A function that runs while tracing can be given only a number.
 
@@ -37,7 +38,7 @@ class Standby:
 
     @functools.cached_property
     def _steered(self) -> bool:
-        chosen, provider = settings(), {"sgl_fa3": "sgl_kernel"}.get(self.package, self.package)
+        chosen, provider = settings(), _PROVIDERS.get(self.package, self.package)
         return bool(chosen.providers or provider in chosen.disable or ("mla" in self.name and chosen.mla_providers))
 
     def load(self) -> bool:

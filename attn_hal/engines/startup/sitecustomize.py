@@ -28,7 +28,8 @@ def _install() -> None:
         spec = importlib.machinery.PathFinder.find_spec("attn_hal", [os.path.normpath(f"{_HERE}/../../..")])
         assert spec is not None
         _load(spec)
-    importlib.import_module("attn_hal").install(children=False)
+    installer = importlib.import_module("attn_hal.engines.install")
+    installer.install(children=False, flash_attn=installer.FLASH_ATTN_MARK in os.environ)
 
 
 if __name__ == "sitecustomize" and sys.version_info >= (3, 10):  # An engine may start any Python.

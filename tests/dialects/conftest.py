@@ -1,0 +1,1 @@
+from tests.machines import process  # noqa: F401
