@@ -1,4 +1,4 @@
-"""`attn_implementation="attn_hal"` against transformers' eager attention."""
+"""`attn_implementation="attn_hal"` against transformers' eager attention, with nothing left to SDPA."""
 
 import pytest
 import torch
@@ -6,9 +6,17 @@ import transformers
 from torch.testing import assert_close
 
 import attn_hal
-from tests.models.tiny import DECODERS, eager_then_ours, padded_batch, tiny_model
+from tests.models import sweep
+from tests.models.tiny import (
+    CLOSE,
+    COMMON,
+    DECODERS,
+    eager_then_ours,
+    generated_logits,
+    padded_batch,
+    tiny_model,
+)
 
-CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
@@ -66,18 +74,37 @@ def test_beam_search_matches_eager():
     assert_close(*eager_then_ours(tiny_model("mistral"), lambda m: m.generate(**batch, num_beams=3, max_new_tokens=5)))
 
 
-@pytest.mark.parametrize("side", [None, "left"])
-def test_compiled_model_matches_eager(side):
-    if side is None and torch.__version__ < "2.9":
-        pytest.skip("this torch can't trace the constructor of transformers' cache")
-    batch = padded_batch(side) if side else {"input_ids": padded_batch("none")["input_ids"]}
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt2", "mbart", "opt", "qwen2_vl", "roberta", "vit"])
+def test_a_sample_of_the_sweep(kind):
+    attn_hal.transformers.register()
+    assert list(sweep.compare(kind)) == ["same"]
 
-    def last_logits(model):
-        if model.config._attn_implementation != "eager":
-            model = torch.compile(model, backend="eager", fullgraph=side is None)
-        return model(**batch).logits[:, -1]
 
-    assert_close(*eager_then_ours(tiny_model("llama"), last_logits), **CLOSE)
+@pytest.mark.parametrize("masked", [False, True])
+def test_cross_attention_that_does_not_say_is_not_causal(masked):
+    model = tiny_model("mllama", text_config=COMMON | {"cross_attention_layers": [1], "bos_token_id": 1})
+    model.model.layers[1].cross_attn_attn_gate.data.fill_(1)  # It starts shut.
+    inputs = {"input_ids": padded_batch("none")["input_ids"], "cross_attention_states": torch.randn(3, 20, 64)}
+    if masked:
+        inputs["cross_attention_mask"] = torch.where(torch.arange(20) < 15, 0, -torch.inf).expand(3, 1, 13, 20)
+    assert_close(*eager_then_ours(model, lambda m: m(**inputs).logits), **CLOSE)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_shared_kv_layers_slice_the_mask(cache):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5}
+    sizes = {"global_head_dim": 16, "vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8}
+    model = tiny_model("gemma4_text", num_kv_shared_layers=2, initializer_range=0.05, **layers, **sizes)
+    assert_close(*eager_then_ours(model, lambda m: generated_logits(m, cache)), **CLOSE)
+
+
+def test_image_tokens_that_see_each_other():
+    model, batch = sweep.build("gemma3", "eager"), padded_batch("left", (13, 11))
+    images = (torch.arange(13) % 7 > 2).long().expand(2, -1)
+    real = batch["attention_mask"].bool()
+    eager, ours = eager_then_ours(model, lambda m: m(**batch, token_type_ids=images).logits[real])
+    assert_close(ours, eager, **CLOSE)
+    assert not torch.allclose(eager, eager_then_ours(model, lambda m: m(**batch).logits[real])[0], **CLOSE)
 
 
 def test_autocast_is_close_to_eager():
@@ -92,21 +119,3 @@ def test_smollm_greedy_tokens_equal_eager(smollm):
     batch = tokenizer(["The capital of France is", "Once upon a time, in a land far away, there"], padding=True)
     batch = batch.convert_to_tensors("pt")
     assert_close(*eager_then_ours(model, lambda m: m.generate(**batch, max_new_tokens=12, do_sample=False)))
-
-
-@pytest.mark.parametrize("keyword", ["position_bias", "cu_seq_lens_q", "a_keyword_of_next_year"])
-def test_keywords_that_would_be_dropped_are_refused(keyword):
-    model = tiny_model("llama")
-    model.set_attn_implementation("attn_hal")
-    with torch.no_grad(), pytest.raises(attn_hal.UnsupportedError, match=keyword):
-        model(**padded_batch("left"), **{keyword: torch.ones(1)})
-
-
-def test_dropout_and_attention_weights_are_refused():
-    model = tiny_model("llama", attention_dropout=0.1)
-    model.set_attn_implementation("attn_hal")
-    with torch.no_grad():
-        with pytest.raises(attn_hal.UnsupportedError, match="output_attentions"):
-            model(**padded_batch("left"), output_attentions=True)
-        with pytest.raises(attn_hal.UnsupportedError, match="dropout"):
-            model.train()(**padded_batch("left"))

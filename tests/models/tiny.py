@@ -1,10 +1,13 @@
 """Small models with random weights, large enough that attention decides their output."""
 
+from unittest import mock
+
 import torch
 import transformers
 
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 VOCABULARY = 97
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 64,
@@ -38,7 +41,7 @@ DECODERS = {
 
 def tiny_model(kind, loader=transformers.AutoModelForCausalLM, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **_COMMON | DECODERS.get(kind, {}) | changes)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | DECODERS.get(kind, {}) | changes)
     return loader.from_config(config, attn_implementation="eager").eval()
 
 
@@ -57,3 +60,24 @@ def eager_then_ours(model, run):
         with torch.no_grad():
             results.append(run(model))
     return results
+
+
+def generated_logits(model, cache):
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"decoder_start_token_id": 1} if model.config.is_encoder_decoder else {}
+    return model.generate(**padded_batch("left", (13, 9)), cache_implementation=cache, **options).logits
+
+
+def generated_in_batches(model, **changes):
+    """Each prompt's tokens and their log probabilities. Prefill is in parts, and the last prompt shares a prefix."""
+    ids = padded_batch("none", (30,))["input_ids"][0].tolist()
+    prompts = [ids[:19], ids[20:21], ids[22:], ids[:14]]
+    greedy = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    options = {"page_size": 4, "num_blocks": 64, "max_batch_tokens": 16, "return_logprobs": True} | changes
+    # It collects garbage several times, which takes longer than these models do.
+    with mock.patch("gc.collect"):
+        results = model.generate_batch(
+            prompts, greedy, transformers.ContinuousBatchingConfig(**options), progress_bar=False
+        ).values()
+    assert [(each.error, len(each.generated_tokens)) for each in results] == [(None, 6)] * len(prompts)
+    return [(each.generated_tokens, each.logprobs) for each in results]

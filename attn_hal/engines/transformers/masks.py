@@ -1,106 +1,121 @@
-"""The forms in which transformers describes a mask, each as a SpanMask.
-
-Masks are judged by their values, never by a model's keywords: nothing announces Llama 4's chunks, for one.
-"""
+"""A mask as one span of keys for each query, which takes memory linear in the length."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map_only
 
-from attn_hal.engines.transformers.spans import SpanMask, span_mask
-from attn_hal.hal.errors import UnsupportedError
+from attn_hal.engines.transformers.calls import Call, Spans
+from attn_hal.engines.transformers.fallback import give_way
 
-
-def make_mask(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: Any = 0,  # an int, or a static cache's tensor
-    kv_offset: int = 0,
-    mask_function: Callable[..., Any] = causal_mask_function,
-    attention_mask: Tensor | SpanMask | None = None,
-    use_vmap: bool = False,
-    device: torch.device | str = "cpu",
-    **_: Any,
-) -> SpanMask:
-    """Called once a forward pass for each type of layer. Never None, which a model could take for no mask at all."""
-    if isinstance(attention_mask, SpanMask):  # `generate` makes masks ahead of the model for a static cache.
-        return attention_mask
-    shape = (batch_size, 1, q_length, kv_length)
-    if attention_mask is None and mask_function is bidirectional_mask_function:
-        return SpanMask(shape, causal=False)
-    if attention_mask is None and mask_function is causal_mask_function:
-        ends = torch.full((batch_size,), q_length - kv_offset, dtype=torch.int32, device=device) + q_offset
-        return SpanMask(shape, causal=True, ends=ends.int())
-
-    def rows(start: int, stop: int) -> Tensor:
-        mask = sdpa_mask(
-            batch_size=batch_size,
-            q_length=stop - start,
-            kv_length=kv_length,
-            q_offset=q_offset + start,
-            kv_offset=kv_offset,
-            mask_function=mask_function,
-            attention_mask=attention_mask,
-            allow_is_causal_skip=False,
-            use_vmap=use_vmap,
-            device=device,
-        )
-        assert mask is not None
-        return mask[:, 0]
-
-    return _untraced(span_mask, rows, batch_size, q_length, kv_length, torch.device(device))
+# The mask's rows from `start` to `stop`, as (batch, queries, keys) booleans.
+Rows = Callable[[int, int], Tensor]
+# A mask is read this many entries at a time, so that memory stays linear in the length.
+_BLOCK_ENTRIES = 1 << 24
+_OPERATORS = "add radd iadd sub rsub isub mul rmul imul truediv neg abs eq ne lt le gt ge setitem"
 
 
-def layer_mask(mask: Any, query: Tensor, keys: int, causal: bool, sliding_window: int | None) -> SpanMask:
-    """The mask that reached a layer. The layer's own options count only where it has none, or only padding."""
-    batch, queries = query.shape[0], query.shape[2]
-    if isinstance(mask, SpanMask):
-        if (mask.shape[0], mask.shape[3]) != (batch, keys) or (mask.causal and mask.shape[2] != queries):
-            raise UnsupportedError(
-                f"attention_mask was made for shape {mask.shape}, expected {(batch, 1, queries, keys)}"
-            )
-        return mask
-    if mask is None and sliding_window is None:
-        return SpanMask((batch, 1, queries, keys), causal)
-    if isinstance(mask, Tensor) and mask.dim() == 4:
-        return _untraced(_from_dense, mask, batch, queries, keys)
-    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == (batch, keys) and _is_padding(mask)):
-        found = f"{mask.dtype} of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
-        raise UnsupportedError(f"attention_mask is {found}, expected a 4-D tensor, or 0s and 1s of shape {batch, keys}")
-    reach = sliding_window or queries + keys
+@dataclass(eq=False)
+class SpanMask:
+    """What a model passes to its layers in place of a mask tensor.
 
-    def within_reach(row: Tensor, head: Tensor, q: Tensor, key: Tensor) -> Tensor:
-        return (q - key < reach) & (key - q < (1 if causal else reach))
+    Once a model computes with it, it is the additive tensor of eager attention, which every model is written for.
+    """
 
-    padding = None if mask is None else mask.bool()
-    return make_mask(batch, queries, keys, keys - queries, 0, within_reach, padding, device=query.device)
+    spans: Spans
+    shape: torch.Size  # (batch, 1, queries, keys)
+    dtype: torch.dtype
+    device: torch.device
+    window: tuple[int, int] | None = None  # as `window_size`, if nothing else but packing limits the spans
+    packed: bool = False
+    calls: list[Call] | None = None  # known from the start, or planned by the first layer
+    tensor: Tensor | None = None
+    _visible: Tensor | None = None
+
+    ndim: ClassVar[int] = 4
+
+    def hides_nothing(self) -> bool:
+        return self.window == (-1, -1) and not self.packed
+
+    def visible(self) -> Tensor:
+        """As booleans, for SDPA. Layers share one tensor, as they would under `sdpa`."""
+        if is_compiling():
+            return self.spans.visible(self.shape[3])
+        if self._visible is None:
+            self._visible = self.spans.visible(self.shape[3])
+        return self._visible
+
+    def as_tensor(self) -> Tensor:
+        if self.tensor is None:
+            give_way("the model computes with its attention_mask", "it gets a dense one")
+            self.tensor = additive(self.spans.visible(self.shape[3]), self.dtype).to(self.device)
+        return self.tensor
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def to(self, *args: Any, **kwargs: Any) -> "SpanMask | Tensor":
+        """The hooks that spread a model over devices call this before each layer."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if self.tensor is not None or like.dtype != self.dtype:
+            return self.as_tensor().to(*args, **kwargs)
+        return self if like.device == self.device else replace(self, device=like.device)
+
+    def __getitem__(self, index: Any) -> "SpanMask | Tensor":
+        """Gemma 4 keeps the last queries alone, and older models cut the keys to the length that they already have."""
+        sliced = isinstance(index, tuple) and len(index) == 4 and all(isinstance(each, slice) for each in index)
+        if sliced and self.tensor is None:
+            shape = torch.empty(self.shape, device="meta")[index].shape
+            if (shape[0], shape[1], shape[3]) == (self.shape[0], 1, self.shape[3]):
+                starts, ends, seen = self.spans
+                if shape[2] == self.shape[2]:
+                    return self
+                return SpanMask(Spans(starts[:, index[2]], ends[:, index[2]], seen), shape, self.dtype, self.device)
+        return self.as_tensor()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        if callable(getattr(Tensor, name)):  # Asking `hasattr` builds nothing.
+            return lambda *args, **kwargs: getattr(self.as_tensor(), name)(*args, **kwargs)
+        return getattr(self.as_tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(SpanMask, SpanMask.as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
-def _is_padding(mask: Tensor) -> bool:
-    """A float mask could as well be one that is added to the scores."""
-    return not mask.is_floating_point()
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda mask, *operands: getattr(mask.as_tensor(), name)(*operands)
 
 
-def _from_dense(mask: Tensor, batch: int, queries: int, keys: int) -> SpanMask:
-    if mask.shape[0] not in (1, batch) or mask.shape[2] not in (1, queries) or mask.shape[3] != keys:
-        raise ValueError(f"attention_mask has shape {tuple(mask.shape)}, expected {(batch, 1, queries, keys)}")
-    if mask.is_floating_point():
-        if not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
-            raise UnsupportedError("attention_mask adds a bias to the scores, expected only 0 and -inf or finfo.min")
-        mask = mask == 0
-    elif mask.dtype != torch.bool:
-        raise TypeError(f"attention_mask has dtype {mask.dtype}, expected a 4-D mask to be bool or floating point")
-    if mask.shape[1] > 1 and (mask != mask[:, :1]).any():
-        raise UnsupportedError("attention_mask differs between heads, expected one mask for all")
-    dense = mask[:, 0].expand(batch, queries, keys)
-    return span_mask(lambda start, stop: dense[:, start:stop], batch, queries, keys, mask.device)
+for _name in _OPERATORS.split():
+    setattr(SpanMask, f"__{_name}__", _operator(f"__{_name}__"))
 
 
-@torch.compiler.disable
-def _untraced(function: Callable[..., SpanMask], *arguments: Any) -> SpanMask:
-    """Reading a mask branches on its values, which `torch.compile` can't trace."""
-    return function(*arguments)
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+
+
+def read_spans(rows: Rows, batch: int, queries: int, keys: int, device: torch.device) -> Spans | None:
+    """From a mask's values. None if a query skips keys that others see. This waits for the device."""
+    seen = torch.zeros(batch, keys, dtype=torch.bool, device=device)
+    blocks = []
+    step = max(1, _BLOCK_ENTRIES // (batch * keys))
+    for start in range(0, queries, step):
+        block = rows(start, min(queries, start + step))
+        seen |= block.any(1)
+        ones = block.to(torch.uint8)
+        blocks.append(torch.stack([ones.argmax(-1), keys - ones.flip(-1).argmax(-1), ones.sum(-1)]))
+    starts, ends, counts = torch.cat(blocks, dim=-1)
+    spans = Spans(starts, torch.where(counts > 0, ends, starts), seen)
+    first, past = spans.among_seen()
+    return spans if torch.equal(past - first, counts) else None
