@@ -14,7 +14,7 @@ from attn_hal.adapters.packages import Unusable
 from attn_hal.detect import DeviceInfo
 from attn_hal.hal.devices import on_own_device
 from attn_hal.hal.ops import Feature, Op, Request, Signature
-from attn_hal.hal.provider import Kernel, Planner, Provider, unsupported
+from attn_hal.hal.provider import NEEDS_ORDINARY_INPUTS, Kernel, Planner, Provider, unsupported
 from attn_hal.hal.settings import device_info
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -144,6 +144,12 @@ def _labelled(reasons: Mapping[str, list[str]]) -> list[str]:
     for label, each in reasons.items():
         labels.setdefault(", ".join(each), []).append(label)
     return [f"[{', '.join(names)}] {text}" for text, names in labels.items() if text]
+
+
+def unless_ordinary(signature: Signature, habit: str = "loads slots that no query sees") -> Iterator[str]:
+    """For kernels that go wrong on inputs that the contract allows, and that no engine produces."""
+    if not signature.ordinary_inputs:
+        yield f"{habit}, {NEEDS_ORDINARY_INPUTS}"
 
 
 def dtype_refusals(signature: Signature, allowed: Collection[torch.dtype] = HALF_DTYPES) -> Iterator[str]:

@@ -14,7 +14,7 @@ class _Fa3(Fa3):
 
 
 class _Fa4(Fa4):
-    families = ("sm90", "sm100")
+    families = ("sm90", "sm100", "sm110", "sm120")
     modules = ("flash_attn.cute",)
     distributions = ("flash-attn-4",)
     lse_keyword = "return_lse"

@@ -111,7 +111,7 @@ class _CpuPrefill(_Ipex):
                 k, v, table = each.k.transpose(1, 2), each.v.transpose(1, 2), each.page_table.contiguous()
             bounds = max(int(offsets.diff().max()), 1), table.shape[1] * k.shape[2]
             q = each.q.flatten(0, -3).clone(memory_format=torch.contiguous_format)
-            out = self.varlen(each, q, k, v, offsets, _offsets_of(lengths), *bounds, table=table)
+            out = self.varlen(each, q, k, v, offsets, operands.offsets_of(lengths), *bounds, table=table)
             return without_empty_rows(out, sequences.rows(each)), None
 
         return operands.with_varlen_queries(launch, request)
@@ -138,15 +138,11 @@ class _Xpu(_Ipex):
 
         def launch(each: Any) -> tuple[Tensor, None]:
             q, table = each.q.flatten(0, -3).contiguous(), each.page_table.contiguous()
-            offsets = sequences.offsets(each), _offsets_of(sequences.lengths(each))
+            offsets = sequences.offsets(each), operands.offsets_of(sequences.lengths(each))
             out = self.varlen(each, q, each.k, each.v, *offsets, longest, table.shape[1] * each.k.shape[1], table=table)
             return without_empty_rows(out, sequences.rows(each)), None
 
         return operands.with_varlen_queries(launch, request)
-
-
-def _offsets_of(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def _overlapping_pages(tokens: Tensor) -> Tensor:

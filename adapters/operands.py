@@ -19,6 +19,8 @@ from attn_hal.hal.tensors import last_row_capacity, table_row_capacity
 T = TypeVar("T")
 Getter = Callable[[Any], Any]
 
+# Longer than any sequence, and small enough for the kernels' int32 sums.
+ENDLESS = 2**29
 _TILED = ("q", "k", "v", "qv")
 _INDICES = ("page_table", "seqused_k", "cu_seqlens_q", "cu_seqlens_k", "cache_batch_idx", "cache_leftpad", "indices")
 _in_graphs: dict[int, Any] = {}
@@ -120,6 +122,17 @@ def whole_rows(request: Request) -> Getter:
         return view.as_strided((rows, min(last_row_capacity(view), most)), (step, 1))
 
     return widened
+
+
+def most_keys(request: Request) -> int:
+    """A bound on one sequence's keys that holds for every replay of a graph."""
+    if request.page_table is None:
+        return request.cache.shape[-3]
+    return min(table_row_capacity(request.page_table) * request.cache.shape[1], ENDLESS)
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def with_varlen_queries(launch: Kernel, request: Request, fills_out: bool = False) -> Kernel:

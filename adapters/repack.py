@@ -12,15 +12,15 @@ from attn_hal.hal.settings import settings
 Repacker = Callable[[Tensor], Tensor]
 
 
-def _has_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and "triton" not in settings().disable and not TritonProvider().unavailable(device)
+def has_triton(device: torch.device) -> bool:
+    return device.type != "cpu" and "triton" not in settings().disable and not TritonProvider().unavailable(device)
 
 
 def index_cleaner(request: Request) -> Repacker:
     """Gives sparse decode's indices with -1 for each that is no slot: FlashMLA follows any other out of the cache."""
     assert request.indices is not None
     indices, slots = request.indices, request.cache.shape[0] * request.cache.shape[1]
-    if _has_triton(indices.device):
+    if has_triton(indices.device):
         from attn_hal.adapters.repack_kernel import in_one_launch
 
         return in_one_launch(indices.shape, indices.stride(), indices.device, range(slots))
@@ -30,7 +30,7 @@ def index_cleaner(request: Request) -> Repacker:
 def lse_batcher(request: Request) -> Repacker:
     """Turns the (H, T) LSE of varlen queries into the (B, H, Sq) of a 4-D q."""
     (batch, queries, heads), device = request.query.shape[:3], request.query.device
-    if min(batch, heads) > 1 and _has_triton(device):
+    if min(batch, heads) > 1 and has_triton(device):
         from attn_hal.adapters.repack_kernel import in_one_launch
 
         repack = in_one_launch((batch, heads, queries), (queries, batch * queries, 1), device)

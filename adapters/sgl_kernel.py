@@ -1,12 +1,13 @@
-"""SGLang's kernel packages: FA3, FA4 and FlashMLA on NVIDIA, and the attention ops of the CPU build."""
+"""SGLang's kernel packages: FA3, FA4 and FlashMLA on NVIDIA, and the attention of the XPU and CPU builds."""
 
 from attn_hal.adapters.base import Adapter
 from attn_hal.adapters.functions import ask_vendor
 from attn_hal.adapters.packages import Unusable
 from attn_hal.adapters.routes.fa3 import Fa3
-from attn_hal.adapters.routes.fa4 import Fa4
+from attn_hal.adapters.routes.fa4 import BLACKWELL, Fa4
 from attn_hal.adapters.routes.mla import FlashMla
 from attn_hal.adapters.routes.sgl_amx import AmxDecode, AmxExtend
+from attn_hal.adapters.routes.xpu import SglXpu
 from attn_hal.detect import DeviceInfo
 
 _DISTRIBUTIONS: tuple[str, ...] = ("sglang-kernel", "sgl-kernel")
@@ -46,6 +47,16 @@ class _Fa4(Fa4):
             raise Unusable("this release has no FA4, or could not import it")
 
 
+class _BundledFa4(Fa4):
+    """Where SGLang 1.0 keeps it."""
+
+    label = "SGLang's FA4"
+    families = BLACKWELL
+    modules = ("sglang.kernels.ops.attention.flash_attn.cute",)
+    distributions = ()
+    lse_keyword = "return_lse"
+
+
 class _FlashMla(FlashMla):
     modules = ("sgl_kernel.flash_mla",)
     distributions = _DISTRIBUTIONS
@@ -61,4 +72,4 @@ class _FlashMla(FlashMla):
 
 class SglKernelProvider(Adapter):
     name = "sgl_kernel"
-    routes = (_SeparateFa3, _Fa3, _Fa4, _FlashMla, AmxDecode, AmxExtend)
+    routes = (_SeparateFa3, _Fa3, _BundledFa4, _Fa4, _FlashMla, SglXpu, AmxDecode, AmxExtend)

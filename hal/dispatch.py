@@ -103,7 +103,8 @@ def request_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tu
         raise TypeError(f"function is {function!r}, expected one of attn_hal's attention or merge functions")
     policy = current.get()
     try:
-        with in_force(Policy(policy.names, policy.batch_invariant_override, explaining=True)):
+        promise = policy.ordinary_inputs_override
+        with in_force(Policy(policy.names, policy.batch_invariant_override, True, ordinary_inputs_override=promise)):
             function(*args, **kwargs)
     except _Stopped as stopped:
         request, signature = stopped.args

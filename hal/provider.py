@@ -12,6 +12,9 @@ from attn_hal.hal.ops import Feature, Op, Signature
 # (out, max_logits, lse). A merge takes a MergeRequest and returns (v_merged, s_merged).
 Kernel = Callable[[Any], tuple[Any, ...]]
 
+# Ends the refusal of a kernel that is right only on such inputs.
+NEEDS_ORDINARY_INPUTS = "which needs ATTN_HAL_ORDINARY_INPUTS=1"
+
 
 def unsupported(features: Iterable[Feature]) -> list[str]:
     """The refusals of a kernel that does not list these."""

@@ -15,6 +15,8 @@ ENTRY_POINT_GROUP = "attn_hal.providers"
 # In the default order.
 _BUILT_IN = {
     "flash_mla": "attn_hal.adapters.flash_mla:FlashMlaProvider",
+    "flashinfer": "attn_hal.adapters.flashinfer:FlashInferProvider",
+    "aiter": "attn_hal.adapters.aiter:AiterProvider",
     "vllm": "attn_hal.adapters.vllm:VllmProvider",
     "sgl_kernel": "attn_hal.adapters.sgl_kernel:SglKernelProvider",
     "flash_attn": "attn_hal.adapters.flash_attn:FlashAttnProvider",

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,10 +18,10 @@ DISABLED = "disabled by ATTN_HAL_DISABLE"
 _logger = logging.getLogger("attn_hal")
 _warned_devices: set[torch.device] = set()
 _FASTER = {
-    "cuda": "the Triton that matches your torch (pip install triton), or flash-attn, sgl-kernel or vllm",
-    "rocm": "the Triton that matches your torch (pytorch-triton-rocm), or ROCm's build of flash-attn",
+    "cuda": "the Triton that matches your torch (pip install triton), or flashinfer, flash-attn, sgl-kernel or vllm",
+    "rocm": "the Triton that matches your torch (pytorch-triton-rocm), aiter, or ROCm's build of flash-attn",
     "dcu": "Hygon's DTK builds of triton, flash_attn and flash_mla",
-    "xpu": "the Triton that matches your torch (pytorch-triton-xpu), or intel-extension-for-pytorch",
+    "xpu": "the Triton that matches your torch (pytorch-triton-xpu), sgl-kernel-xpu or vllm-xpu-kernels",
 }
 
 
@@ -74,6 +74,18 @@ def refusals_of(name: str, signature: Signature, named: bool = True) -> list[str
         return [_failure(error)]
 
 
+def _as_promised(signature: Signature, policy: Policy) -> Signature:
+    return replace(signature, ordinary_inputs=True) if policy.ordinary_inputs else signature
+
+
+def _order(signature: Signature) -> list[str]:
+    order = list(registry.default_order())
+    if device_info(signature.device).family == "sm90":  # Our kernels are tuned there.
+        order.remove("flashinfer")
+        order.insert(order.index("triton") + 1, "flashinfer")
+    return order
+
+
 def _bind(name: str, signature: Signature) -> Kernel | Planner:
     provider = registry.load(name)
     assert isinstance(provider, Provider)
@@ -86,7 +98,7 @@ def _bind(name: str, signature: Signature) -> Kernel | Planner:
 def _answers(signature: Signature, policy: Policy) -> Iterator[tuple[str, list[str], Kernel | Planner | None]]:
     """Each provider in order, with its refusals. A plug-in is bound here, so that it is passed over if that fails."""
     named = policy.named(signature.op)
-    for name in named or registry.default_order():
+    for name in named or _order(signature):
         reasons, bound = [DISABLED] if name in policy.disabled else refusals_of(name, signature, bool(named)), None
         if not reasons and registry.is_plug_in(name):
             try:
@@ -98,6 +110,7 @@ def _answers(signature: Signature, policy: Policy) -> Iterator[tuple[str, list[s
 
 def takers(signature: Signature, policy: Policy) -> Iterator[Kernel | Planner]:
     """What each provider that would serve a signature has bound for it."""
+    signature = _as_promised(signature, policy)
     return (bound or _bind(name, signature) for name, reasons, bound in _answers(signature, policy) if not reasons)
 
 
@@ -111,13 +124,13 @@ def _search(signature: Signature, policy: Policy) -> tuple[Explanation, Kernel |
 
 
 def resolve(signature: Signature, policy: Policy) -> Explanation:
-    return _search(signature, policy)[0]
+    return _search(_as_promised(signature, policy), policy)[0]
 
 
 def choose(signature: Signature, policy: Policy) -> Choice:
     """The provider for a signature and its bound kernel, remembered under the policy."""
     if signature not in policy.choices:
-        policy.choices[signature] = _choose(signature, policy)
+        policy.choices[signature] = _choose(_as_promised(signature, policy), policy)
     return policy.choices[signature]
 
 

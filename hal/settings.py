@@ -26,6 +26,7 @@ class Settings:
     check: bool = False
     batch_invariant: bool = False
     no_shortcut: bool = False
+    ordinary_inputs: bool | None = None  # None leaves it to the engine.
 
 
 VARIABLES = tuple(f"ATTN_HAL_{field.name.upper()}" for field in fields(Settings))
@@ -67,6 +68,7 @@ def parse(environment: Mapping[str, str]) -> Settings:
         check=switch("ATTN_HAL_CHECK"),
         batch_invariant=switch("ATTN_HAL_BATCH_INVARIANT"),
         no_shortcut=switch("ATTN_HAL_NO_SHORTCUT"),
+        ordinary_inputs=switch("ATTN_HAL_ORDINARY_INPUTS") if names("ATTN_HAL_ORDINARY_INPUTS") else None,
     )
 
 

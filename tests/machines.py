@@ -15,7 +15,7 @@ AVX2 = frozenset({"avx2", "fma"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 AMX = AVX512 | {"avx512_bf16", "amx_tile", "amx_bf16"}
 _VENDORS = {"flash_mla", "vllm", "sgl_kernel", "sgl_fa3", "flash_attn", "flash_attn_3", "flash_attn_interface"}
-_VENDORS |= {"intel_extension_for_pytorch"}
+_VENDORS |= {"intel_extension_for_pytorch", "flashinfer", "aiter", "vllm_xpu_kernels", "sglang"}
 
 
 def nvidia(name, *capability, **facts):
@@ -30,6 +30,7 @@ MACHINES = {
     "a100": nvidia("NVIDIA A100", 8, 0),
     "h100": nvidia("NVIDIA H100", 9, 0),
     "b200": nvidia("NVIDIA B200", 10, 0),
+    "thor": nvidia("NVIDIA Thor", 11, 0),
     "rtx5090": nvidia("NVIDIA GeForce RTX 5090", 12, 0),
     "mi250": hip("AMD Instinct MI250X", "gfx90a:sramecc+:xnack-", 9, 0),
     "mi300": hip("AMD Instinct MI300X", "gfx942:sramecc+:xnack-", 9, 4),

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from attn_hal.adapters import operands
+from attn_hal.adapters import operands, rows
 from attn_hal.adapters.base import dtype_refusals
-from attn_hal.adapters.functions import entry_point
+from attn_hal.adapters.functions import entry_point, parameters
 from attn_hal.adapters.packages import Unusable
 from attn_hal.adapters.routes.flash_attention import (
     COMMON_FEATURES,
@@ -18,6 +18,7 @@ from attn_hal.adapters.routes.flash_attention import (
     score_options,
     split_hint,
     varlen_keys,
+    window_refusals,
 )
 from attn_hal.detect import DeviceInfo
 from attn_hal.hal.ops import Feature, Request, Signature
@@ -26,7 +27,9 @@ from attn_hal.hal.provider import Kernel
 NVIDIA_FAMILIES = ("sm80", "sm90", "sm100", "sm110", "sm120")
 _PAGE_STEPS = {"cuda": 256, "rocm": 128}
 _DCU_PAGE = 64
-_SHARED = ("softmax_scale", "causal", "softcap")
+# Below this, Hygon's paged varlen takes every sequence to have as many queries as the next.
+_DCU_LEAST_PREFILL = 16
+_SHARED = ("softmax_scale", "causal", "softcap", "window_size")
 
 
 def fa2_refusals(signature: Signature, size_step: int = 8) -> Iterator[str]:
@@ -48,8 +51,7 @@ def unfolded_longest_query(request: Request) -> int:
 class Fa2(FlashAttention):
     label = "FA2"
     families = (*NVIDIA_FAMILIES, "rocm", "dcu")
-    # No window: it loads the whole tile in which one begins.
-    features = COMMON_FEATURES | {Feature.BATCH_IDX}
+    features = COMMON_FEATURES | {Feature.BATCH_IDX, Feature.WINDOW}
     takes_num_splits = True
 
     def __init__(self, device: DeviceInfo) -> None:
@@ -82,15 +84,38 @@ class Fa2(FlashAttention):
         kind, page_size = self.device.kind, signature.page_size
         if kind != "cuda" and Feature.SOFTCAP in signature.features:
             yield f"ignores softcap on {kind}"
+        yield from window_refusals(signature)
         if Feature.VARLEN_Q in signature.features and not varlen_keys(signature):
-            yield "takes no cu_seqlens_q with a cache"
+            yield from self._packed_refusals(signature)
         if page_size is not None and kind == "dcu" and page_size != _DCU_PAGE:
             yield f"page size {page_size} is not {_DCU_PAGE}"
         if page_size is not None and page_size % _PAGE_STEPS.get(kind, 1):
             yield f"page size {page_size} is not a multiple of {_PAGE_STEPS[kind]}"
 
+    def _packed_refusals(self, signature: Signature) -> Iterator[str]:
+        if signature.page_size is None:
+            yield "takes cu_seqlens_q on a cache only with a page_table"
+        if signature.single_split:
+            yield "takes num_splits=1 only without cu_seqlens_q"
+        if signature.single_query:
+            return
+        takes, dcu = parameters(self._entry_points(varlen=True)), self.device.kind == "dcu"
+        if "block_table" not in takes or (dcu and "seqused_k" not in takes):
+            yield "this release takes no cu_seqlens_q with a page_table"
+        if dcu and signature.features & {Feature.LSE, Feature.SINKS}:
+            yield f"has neither {Feature.LSE.value} nor sinks in a paged prefill on dcu"
+        if dcu and signature.dim % 64:
+            yield "takes a paged prefill on dcu only with head sizes in multiples of 64"
+
     def attention(self, request: Request) -> Kernel:
-        launch = self._varlen_kernel(request) if operands.has_varlen_keys(request) else self._cached(request)
+        if operands.has_varlen_keys(request):
+            launch = self._varlen_kernel(request)
+        elif request.cu_seqlens_q is None:
+            launch = self._cached(request)
+        elif rows.has_few_queries(request, _DCU_LEAST_PREFILL - 1 if self.device.kind == "dcu" else 1):
+            launch = self._packed_decode(request)
+        else:
+            launch = self._packed_prefill(request)
         wants_lse = operands.needs_lse(request)
 
         def attend(each: Request) -> tuple[Tensor, Tensor | None]:
@@ -99,11 +124,47 @@ class Fa2(FlashAttention):
 
         return attend
 
-    def _varlen_kernel(self, request: Request) -> Kernel:
-        varlen = functools.partial(
+    def _varlen(self, request: Request) -> Any:
+        return functools.partial(
             self._entry_points(varlen=True), max_seqlen_q=unfolded_longest_query(request),
-            max_seqlen_k=request.cache.shape[0], return_attn_probs=True, **score_options(request),
+            max_seqlen_k=operands.most_keys(request), window_size=request.window, **score_options(request),
         )  # fmt: skip
+
+    def _with_kvcache(self, request: Request) -> Any:
+        return functools.partial(
+            self._entry_points(varlen=False), num_splits=split_hint(request), return_softmax_lse=True,
+            window_size=request.window, **score_options(request),
+        )  # fmt: skip
+
+    def _packed_decode(self, request: Request) -> Kernel:
+        """Varlen would not split the keys."""
+        with_kvcache, spread = self._with_kvcache(request), rows.spreader(request)
+        wants_lse = operands.needs_lse(request)
+
+        def launch(each: Any) -> tuple[Tensor, Tensor | None]:
+            lengths, table = spread(each)
+            out, lse = with_kvcache(
+                q=each.q.unsqueeze(1), k_cache=each.k, v_cache=each.v, cache_seqlens=lengths, block_table=table
+            )
+            return out[:, 0], lse[..., 0].T.contiguous() if wants_lse else None
+
+        return launch
+
+    def _packed_prefill(self, request: Request) -> Kernel:
+        varlen, table, lengths = self._varlen(request), operands.whole_rows(request), operands.key_lengths(request)
+        dcu = self.device.kind == "dcu"
+
+        def launch(each: Request) -> Any:
+            tensors = {"q": each.q, "k": each.k, "v": each.v, "cu_seqlens_q": each.cu_seqlens_q}
+            if dcu:
+                return varlen(**tensors, block_table=table(each), seqused_k=lengths(each)), None
+            offsets = operands.offsets_of(lengths(each))
+            return varlen(**tensors, block_table=table(each), cu_seqlens_k=offsets, return_attn_probs=True)
+
+        return launch
+
+    def _varlen_kernel(self, request: Request) -> Kernel:
+        varlen = functools.partial(self._varlen(request), return_attn_probs=True)
         return lambda each: varlen(
             q=each.q, k=each.k, v=each.v, cu_seqlens_q=each.cu_seqlens_q, cu_seqlens_k=each.cu_seqlens_k
         )
@@ -111,11 +172,7 @@ class Fa2(FlashAttention):
     def _cached(self, request: Request) -> Kernel:
         # It cuts its splits by the table's width, and would stop short of a length that has outgrown it.
         table, lengths = operands.whole_rows(request), operands.key_lengths(request)
-        paged = request.page_table is not None
-        with_kvcache = functools.partial(
-            self._entry_points(varlen=False), num_splits=split_hint(request), return_softmax_lse=True,
-            **score_options(request),
-        )  # fmt: skip
+        paged, with_kvcache = request.page_table is not None, self._with_kvcache(request)
         return lambda each: with_kvcache(
             q=each.q, k_cache=each.k, v_cache=each.v, cache_seqlens=lengths(each),
             cache_batch_idx=each.cache_batch_idx, block_table=table(each) if paged else None,

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from attn_hal.adapters.base import Route
+from attn_hal.adapters.base import Route, unless_ordinary
 from attn_hal.hal.ops import FLASH_ATTN_OPS, Feature, Request, Signature
 from attn_hal.hal.provider import Kernel
 
@@ -25,6 +25,7 @@ _MAX_SPLITS = 128
 class FlashAttention(Route):
     ops = FLASH_ATTN_OPS
     wide_offsets: ClassVar[bool] = False  # whether it is known to address a cache with 64 bits
+    sinks_keyword: str | None = None  # of a kernel whose own bfloat16 sinks serve a decode
 
     @abstractmethod
     def kernel_refusals(self, signature: Signature) -> Iterator[str]:
@@ -47,12 +48,28 @@ class FlashAttention(Route):
         if {Feature.PAGED, Feature.BATCH_IDX} <= features:
             yield "takes cache_batch_idx only without a page_table"
         if Feature.SINKS in features and signature.single_query:
-            yield "sinks take launches of their own, which is too slow for decode"
+            yield from self._decode_sinks_refusals(signature)
         yield from self.kernel_refusals(signature)
+
+    def _decode_sinks_refusals(self, signature: Signature) -> Iterator[str]:
+        if not self.sinks_keyword or signature.sinks_dtype != torch.bfloat16:
+            yield "sinks take launches of their own, which is too slow for decode"
+        elif Feature.LSE in signature.features:
+            yield f"takes sinks in decode only without {Feature.LSE.value}"
+        else:
+            yield from unless_ordinary(signature, "may overflow on sinks far above every score")
 
     def launcher(self, request: Request) -> Kernel:
         attend = self.attention(request)
-        return attend if request.sinks is None else lambda each: _join_sinks(each, *attend(each))
+        if request.sinks is None or self.own_sinks(request):
+            return attend
+        return lambda each: _join_sinks(each, *attend(each))
+
+    def own_sinks(self, request: Request) -> tuple[str, ...]:
+        """The keyword under which `attention` is to pass the sinks on, if it is to."""
+        queries = request.query.shape[1] if request.cu_seqlens_q is None else request.max_seqlen_q
+        decodes = queries is not None and queries <= 1
+        return (self.sinks_keyword,) if self.sinks_keyword and decodes and request.sinks is not None else ()
 
 
 def varlen_keys(signature: Signature) -> bool:
@@ -62,6 +79,14 @@ def varlen_keys(signature: Signature) -> bool:
 def half_varlen_refusals(signature: Signature) -> Iterator[str]:
     if varlen_keys(signature) and Feature.VARLEN_Q not in signature.features:
         yield "takes cu_seqlens_k only with cu_seqlens_q"
+
+
+def window_refusals(signature: Signature) -> Iterator[str]:
+    """For the builds that load the whole tile in which a window begins."""
+    if Feature.WINDOW in signature.features:
+        yield from unless_ordinary(signature, f"loads the slots behind its {Feature.WINDOW.value}")
+        if Feature.CAUSAL not in signature.features:
+            yield f"takes {Feature.WINDOW.value} only with causal"
 
 
 def split_hint(request: Request) -> int:

@@ -76,13 +76,13 @@ def provider(name: str, batch_invariant: bool | None = None) -> Contender:
 
     def bind(inputs: Inputs) -> Call:
         call = our_call(inputs)
-        with use(name, batch_invariant=batch_invariant):
+        with use(name, batch_invariant=batch_invariant, ordinary_inputs=True):
             explanation = explain(call)
         if explanation.provider is None:
             raise NotApplicable("; ".join(explanation.refusals[name]))
 
         def named_call() -> Any:
-            with use(name, batch_invariant=batch_invariant):
+            with use(name, batch_invariant=batch_invariant, ordinary_inputs=True):
                 return call()
 
         return named_call

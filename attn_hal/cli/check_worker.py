@@ -13,6 +13,8 @@ import torch
 
 from attn_hal.conformance import CASES, Attention, Case, Outcome, run_case
 from attn_hal.hal.ops import Feature
+from attn_hal.hal.policy import use
+from attn_hal.hal.provider import NEEDS_ORDINARY_INPUTS
 
 _CASE_SECONDS = 600
 _MARK = b"attn-hal outcome: "
@@ -47,6 +49,18 @@ def outcomes(
 
 
 def judge(case: Case, provider: str, device: torch.device | str) -> Outcome:
+    """A provider that needs ordinary inputs is checked on those, since an engine may promise them."""
+    outcome = _with_or_without_lse(case, provider, device)
+    if outcome.status != "refused" or NEEDS_ORDINARY_INPUTS not in outcome.detail:
+        return outcome
+    with use(ordinary_inputs=True):
+        second = _with_or_without_lse(case, provider, device)
+    if second.status != "pass":
+        return second
+    return Outcome("pass", ", ".join(filter(None, ["on ordinary inputs", second.detail])))
+
+
+def _with_or_without_lse(case: Case, provider: str, device: torch.device | str) -> Outcome:
     """Most cases ask for the LSE. A provider that has none is still checked on their output."""
     outcome = run_case(case, provider, device)
     if outcome.status != "refused" or not isinstance(case.spec, Attention) or Feature.LSE.value not in outcome.detail:

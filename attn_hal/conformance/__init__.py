@@ -1,5 +1,6 @@
 """Checks a provider against a float64 oracle, on inputs built to expose the faults that attention kernels have."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from attn_hal.conformance.judge import WrongAnswer, compare, verify
 from attn_hal.conformance.merge import Merge
 from attn_hal.conformance.sparse import Sparse
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.hal.policy import use
+from attn_hal.hal.policy import current, use
 
 __all__ = [
     "CASES",
@@ -35,7 +36,12 @@ class Outcome(NamedTuple):
 
 def run_case(case: Case, provider: str, device: torch.device | str = "cpu") -> Outcome:
     """Put one case to one provider. An exception other than a refusal counts as WRONG."""
-    call = case.spec.build(device)
+    spec = case.spec
+    if isinstance(spec, Attention) and current.get().ordinary_inputs:
+        if spec.score_offset:
+            return Outcome("refused", "its scores are not those of ordinary inputs")
+        spec = replace(spec, ordinary=True)
+    call = spec.build(device)
     with use(provider):
         try:
             out = verify(call, case.strict)[0]

@@ -13,6 +13,7 @@ from attn_hal.flash_mla import get_mla_metadata
 
 KVCACHE, VARLEN, MLA = "flash_attn_with_kvcache", "flash_attn_varlen_func", "flash_mla_with_kvcache"
 MLA_FP8, MLA_QUANTIZATION = f"{MLA}_fp8", f"{MLA}_quantization"
+_STALE = 200.0  # It fits every FP8 type.
 _SPARE = 3  # unused rows after a sequence, and unused pages in a pool
 
 
@@ -64,6 +65,7 @@ class Attention:
     freed_pages: bool = False  # the table has garbage for the pages behind the window too
     seed: int = 0
     alibi: Literal["", "by head", "by sequence"] = ""
+    ordinary: bool = False  # Unused slots hold a large number, and unused table entries name a spare page.
 
     def build(self, device: torch.device | str = "cpu") -> Call:
         return _Builder(self, device).call()
@@ -165,6 +167,7 @@ class _Builder:
                 pool[table[row, at // pool.shape[1]], at % pool.shape[1]] = self.tokens(first, len(at))
             else:
                 pool[(row, at) if starts is None else at + starts[b]] = self.tokens(first, len(at))
+        pool = pool.nan_to_num(_STALE) if spec.ordinary else pool
         self.add_keys_and_values(pool, "" if self.is_varlen else "_cache", spec.cache_dtype or spec.dtype)
         if self.is_varlen:
             arguments["cu_seqlens_k"] = source.ints(starts or _offsets(self.ends)) if spec.packed_k else None
@@ -175,6 +178,7 @@ class _Builder:
         counts = [-(-end // page_size) for end in self.ends]
         table = self.source.garbage_pages(row_count, max(counts, default=0) + spare)
         pages = self.source.shuffled(sum(counts) + _SPARE)
+        table = table.fill_(pages[-1]) if self.spec.ordinary else table
         for b, start in enumerate(_offsets(counts)[:-1]):
             freed = (self.pads[b] + self.unseen(b)) // page_size * self.spec.freed_pages
             table[rows[b], freed : counts[b]] = pages[start + freed : start + counts[b]]

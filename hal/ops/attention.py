@@ -392,6 +392,7 @@ def _layout(request: Request) -> dict[str, Any]:
             wide_offsets |= elements > 2**31
             wide_strides |= max(strides) >= 2**31
     queries = shape[1] if len(shape) == 4 else request.max_seqlen_q
+    descales = request.q_descale, request.k_descale, request.v_descale
     return {
         "single_query": queries is not None and bool(queries <= 1),
         "aligned": aligned,
@@ -402,6 +403,7 @@ def _layout(request: Request) -> dict[str, Any]:
         "wide_offsets": wide_offsets,
         "wide_strides": wide_strides,
         "empty": empty,
+        "single_descales": all(each is None or span(each) == 1 for each in descales),
     }
 
 

@@ -62,6 +62,8 @@ class Signature:
     cache_format: CacheFormat | None = None  # None for a cache of plain values
     empty_lse: float = -math.inf  # the LSE of a row that sees no key
     sinks_in_lse: bool = True
+    single_descales: bool = True  # each descale is one value, perhaps expanded
+    ordinary_inputs: bool = False  # The caller's promise: see docs/providers.md. The resolver fills it in.
 
     def __str__(self) -> str:
         dtypes = "/".join(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in (self.q_dtype, self.kv_dtype)))

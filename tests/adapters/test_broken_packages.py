@@ -166,7 +166,7 @@ def _another_api():
         ("h100", vllm.new(generations=()), "vllm", "varlen prefill", "is_fa_version_supported(3) says no"),
         ("b200", [flash_mla.object_plans()], "flash_mla", "MLA decode", "no dense decode on SM100"),
         ("b200", package(flash_attn.sgl(has_fa4=False)), "sgl_kernel", "varlen prefill", "has no FA4"),
-        ("rtx5090", package(flash_attn.version_4()), "flash_attn", "varlen prefill", "has no flash_attn_varlen_func"),
+        ("a100", package(flash_attn.version_4()), "flash_attn", "varlen prefill", "has no flash_attn_varlen_func"),
         ("rtx5090", [flash_mla.object_plans()], "flash_mla", "MLA decode", "has no kernel for NVIDIA GeForce"),
         ("mi250", [flash_mla.object_plans()], "flash_mla", "MLA decode", "(rocm, gfx90a)"),
         ("mi250", vllm.new(), "vllm", "varlen prefill", "(rocm, gfx90a)"),

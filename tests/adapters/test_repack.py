@@ -21,7 +21,7 @@ def _kernel():
 def device(request, monkeypatch):
     if request.param == "interpreter":
         _kernel()
-        monkeypatch.setattr(repack, "_has_triton", lambda device: True)
+        monkeypatch.setattr(repack, "has_triton", lambda device: True)
     return "cuda" if request.param == "gpu" else "cpu"
 
 

@@ -11,17 +11,22 @@ from attn_hal.cli.check_worker import judge
 from attn_hal.conformance import CASES, Case, verify
 from attn_hal.conformance.cases import DECODE, EXTEND, LATENT, PREFILL
 from tests.adapters.edges import EDGES
-from tests.adapters.stand_ins import flash_attn, flash_mla, intel, module, package, vllm
+from tests.adapters.stand_ins import aiter, flash_attn, flash_mla, flashinfer, intel, module, package, vllm
 
 _ALL = {case.name: case for case in (*CASES, *(Case(name, "edges", spec) for name, spec in EDGES.items()))}
 _MLA = {name for name in _ALL if name.startswith(("mla", "sparse"))}
 
 _DENSE_MLA = "mla-decode mla-verify mla-long mla-empty-rows"
+_FP8_MLA = "mla-fp8-q-and-cache"
+_SGLANG_FA4 = "sglang.kernels.ops.attention.flash_attn.cute"
 _SPARSE = "sparse-decode-656-bytes sparse-prefill-plain sparse-prefill-base-2"
 _SPARSE_SINKS = f"{_SPARSE} sparse-decode-sink sparse-prefill-sink-and-lengths"
 _VARLEN = "varlen-prefill varlen-cached-prefix varlen-empty-rows"
 _PAGED = "decode-paged extend-ragged extend-no-max-seqlen varlen-paged"
 _FA3 = f"{_VARLEN} {_PAGED} dense-cache-batch-idx fp8-descales qv-decode whole-tiles-128-page-128 sinks-empty-rows"
+_PAGES_OF_64 = "pages-of-64-decode pages-of-64-verify pages-of-64-extend"
+_ENGINE = f"{_PAGES_OF_64} pages-of-64-window"
+_PAGES_OF_256 = "batched-page-256 pages-of-256-decode pages-of-256-extend"
 
 
 def _sgl_gpu(**options):
@@ -37,7 +42,7 @@ RELEASES = {
     "flash_mla-hygon": ("flash_mla", "dcu", [flash_mla.hygon()], f"{_DENSE_MLA} {_SPARSE} mla-fp8-e5m2"),
     "vllm-0.11": ("vllm", "h100", vllm.old(generations=()), f"{_DENSE_MLA} {_SPARSE}"),
     "vllm-0.35": ("vllm", "h100", vllm.new(), f"{_FA3} window-extend freed-pages {_DENSE_MLA} {_SPARSE_SINKS}"),
-    "vllm-sm80": ("vllm", "a100", vllm.old(generations=(2,)), f"{_VARLEN} extend-ragged batched-page-64"),
+    "vllm-sm80": ("vllm", "a100", vllm.old(generations=(2,)), f"{_VARLEN} {_PAGES_OF_64} window-extend"),
     "sgl-kernel-sm90": ("sgl_kernel", "h100", _sgl_gpu(), f"{_FA3} dense-cache-leftpad {_DENSE_MLA} {_SPARSE}"),
     "sgl-kernel-sm100": ("sgl_kernel", "b200", _sgl_gpu(supported=False), f"{_VARLEN} {_PAGED}"),
     "sgl_fa3-sm80": ("sgl_kernel", "a100", [flash_attn.sgl("sgl_fa3", has_fa4=False)], f"{_VARLEN} {_PAGED}"),
@@ -45,14 +50,25 @@ RELEASES = {
     "sgl-amx-0.5.14": ("sgl_kernel", "amx", [module("sgl_kernel")], "mla-decode decode-paged extend-ragged"),
     "sgl-amx-0.5.19": ("sgl_kernel", "amx", [module("sgl_kernel")], "extend-ragged"),
     "sgl-amx-1.0.1": ("sgl_kernel", "amx", [module("sgl_kernel")], f"{_VARLEN} {_PAGED} mla-decode"),
-    "fa2-cuda": ("flash_attn", "rtx5090", [flash_attn.version_2()], f"{_VARLEN} batched-page-256 softcap-varlen"),
-    "fa2-rocm": ("flash_attn", "mi300", [flash_attn.version_2(128, False)], f"{_VARLEN} batched-page-256"),
-    "fa2-dcu": ("flash_attn", "dcu", [flash_attn.version_2(64, False)], f"{_VARLEN} batched-page-64"),
+    "fa2-cuda": ("flash_attn", "rtx5090", [flash_attn.version_2()], f"{_VARLEN} {_PAGES_OF_256} softcap-varlen"),
+    "fa2-rocm": ("flash_attn", "mi300", [flash_attn.version_2(128, False)], f"{_VARLEN} {_PAGES_OF_256}"),
+    "fa2-dcu": ("flash_attn", "dcu", [flash_attn.hygon()], f"{_VARLEN} batched-page-64 {_PAGES_OF_64}"),
     "fa3": ("flash_attn", "h100", [flash_attn.version_3()], _FA3),
-    "fa4": ("flash_attn", "b200", package(flash_attn.version_4()), f"{_VARLEN} {_PAGED}"),
+    "fa4": ("flash_attn", "b200", package(flash_attn.version_4()), f"{_VARLEN} {_PAGED} {_ENGINE} qv-decode"),
+    "fa4-sm110": ("flash_attn", "thor", package(flash_attn.version_4()), "varlen-prefill decode-paged"),
+    "fa4-sm120": ("flash_attn", "rtx5090", package(flash_attn.version_4()), "varlen-prefill decode-paged"),
+    "sglang-fa4": ("sgl_kernel", "b200", package(flash_attn.version_4(_SGLANG_FA4)), _ENGINE),
+    "vllm-sm100": ("vllm", "b200", vllm.blackwell(), f"{_VARLEN} {_ENGINE} mla-decode mla-long mla-128-heads"),
+    "trtllm-gen": ("flashinfer", "b200", flashinfer.release(), f"{_ENGINE} one-descale {_DENSE_MLA} {_FP8_MLA}"),
+    "xqa": ("flashinfer", "rtx5090", flashinfer.release(), "decode-paged pages-of-64-window pages-of-64-fp8-cache"),
+    "aiter": ("aiter", "mi300", aiter.release(), f"{_VARLEN} {_ENGINE} softcap-decode fnuz-one-descale"),
+    "sgl-kernel-xpu": ("sgl_kernel", "xpu", intel.sgl_xpu(), f"{_ENGINE} pages-of-64-fp8-cache"),
+    "vllm-xpu": ("vllm", "xpu", intel.vllm_xpu(), f"{_ENGINE} {_PAGED} pages-of-64-fp8-cache"),
     "ipex-cpu": ("ipex", "cpu", [intel.ipex("cpu")], f"{_VARLEN} decode-paged shared-first-page one-kv-head-extend"),
     "ipex-xpu": ("ipex", "xpu", [intel.ipex("xpu")], "batched-page-64 whole-tiles-128-page-128"),
 }
+# Kernels that another release puts to every case.
+_REPACKAGED = ("sgl-amx-0.5.14", "sgl-amx-0.5.19", "fa4-sm110", "fa4-sm120", "sglang-fa4")
 
 
 @pytest.fixture
@@ -73,6 +89,7 @@ def test_right_or_refused(release, name):
     provider, required = release(name), RELEASES[name][3].split()
     # Building a call only to see it refused for its op is most of this test's time.
     groups = [group for group in (_MLA, _ALL.keys() - _MLA) if group & set(required)]
+    groups = [required] if name in _REPACKAGED else groups
     outcomes = {case: judge(_ALL[case], provider, "cpu") for group in groups for case in sorted(group)}
     assert {case: detail for case, (status, detail) in outcomes.items() if status == "WRONG"} == {}
     assert {case: outcomes[case].detail for case in required if outcomes[case].status != "pass"} == {}

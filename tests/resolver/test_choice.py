@@ -17,7 +17,18 @@ from attn_hal.conformance.judge import require_unchanged
 from attn_hal.hal import registry
 from tests.resolver import toy
 
-DEFAULT_ORDER = ("flash_mla", "vllm", "sgl_kernel", "flash_attn", "ipex", "triton", "native", "torch")
+DEFAULT_ORDER = (
+    "flash_mla",
+    "flashinfer",
+    "aiter",
+    "vllm",
+    "sgl_kernel",
+    "flash_attn",
+    "ipex",
+    "triton",
+    "native",
+    "torch",
+)
 
 
 def explained(spec=PREFILL):
@@ -127,7 +138,7 @@ def test_use_holds_in_its_own_thread_and_task_only(process):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        (("tritn",), ValueError, "'tritn', expected one of: flash_mla, vllm, .*torch"),
+        (("tritn",), ValueError, "'tritn', expected one of: flash_mla, .*torch"),
         ((), ValueError, "no provider"),
         (("",), ValueError, "no provider"),
         ((["triton", "torch"],), TypeError, "expected provider names"),

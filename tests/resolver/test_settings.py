@@ -34,9 +34,9 @@ def test_switches(texts, value):
 @pytest.mark.parametrize(
     ("variable", "value", "valid"),
     [
-        ("PROVIDERS", "torch,tritn", "flash_mla, vllm, sgl_kernel, flash_attn, ipex, triton, native, torch"),
-        ("MLA_PROVIDERS", "mla", "flash_mla, vllm"),
-        ("DISABLE", "fa3", "flash_mla, vllm"),
+        ("PROVIDERS", "torch,tritn", "flash_mla, flashinfer, aiter, vllm, sgl_kernel, flash_attn, ipex, triton"),
+        ("MLA_PROVIDERS", "mla", "flash_mla, flashinfer"),
+        ("DISABLE", "fa3", "flash_mla, flashinfer"),
         ("DEVICE", "hygon", "cuda, rocm, dcu, xpu, amx, cpu"),
         ("DEVICE", "dcu,rocm", "cuda, rocm"),
         ("LOG", "verbose", "1, true, yes, on"),

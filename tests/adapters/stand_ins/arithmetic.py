@@ -37,7 +37,7 @@ def require_tensor_map(*tensors):
 def flash(
     q, k, v, *, scale, causal, window=(-1, -1), softcap=0.0, cu_q=None, max_q=None, cu_k=None, lengths=None, table=None,
     batch_idx=None, leftpad=None, qv=None, descales=(None,) * 3, score_mod=None,
-    tile=1, exact_window=False, empty_lse=-math.inf,
+    tile=1, exact_window=False, empty_lse=-math.inf, sinks=None,
 ):  # fmt: skip
     """Any generation of FlashAttention. It loads whole tiles of `tile` keys, and from key 0 unless `exact_window`."""
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
@@ -77,10 +77,26 @@ def flash(
         out[start:end], lse[:, start:end] = attend(
             queries, keys * dk[b], values * dv[b], scale, seen, softcap, extra, score_mod
         )
+    if sinks is not None:
+        out *= (lse - sinks[:, None]).sigmoid().nan_to_num(0).T[..., None]
     out, lse = out.to(q.dtype if q.element_size() > 1 else torch.bfloat16), lse.masked_fill(lse == -math.inf, empty_lse)
     if cu_q is None:
         return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
     return out, lse
+
+
+def engine_kernel(q, k, v, cu_q, lengths, table, max_q, scale, left, descales=(None,) * 3, even_up_to=1, **options):
+    """A causal kernel that loads whole pages from the first, leaves NaN in an empty row, and has scalar descales."""
+    assert q.is_contiguous() and table.is_contiguous() and k.stride() == v.stride()
+    assert max_q > even_up_to or (cu_q.diff() == max_q).all(), "it takes every sequence to have max_q queries"
+    require_tensor_map(q, k)
+    dq, dk, dv = (1.0 if each is None else float(each) for each in descales)
+    dtype = q.dtype if q.element_size() == 2 else torch.bfloat16
+    out, lse = flash(
+        q.to(dtype), k.to(dtype), v.to(dtype), scale=scale * dq * dk, causal=True, window=(left, 0), cu_q=cu_q,
+        max_q=max_q, lengths=lengths, table=table, tile=k.shape[1], **options,
+    )  # fmt: skip
+    return (out * dv).masked_fill((lse == -math.inf).T[..., None], math.nan), lse
 
 
 def fa3_tile(q, k, v, max_q, qv, table, key_by_key):

@@ -3,6 +3,8 @@
 import functools
 import math
 
+import torch
+
 from tests.adapters.stand_ins import module, package
 from tests.adapters.stand_ins.arithmetic import fa3_tile, flash
 
@@ -13,6 +15,13 @@ def fa2(q, k, v, **options):
     if options.get("max_q") == 1 and q.shape[-2] > k.shape[-2]:
         assert options["cu_q"].diff().eq(1).all(), "it folds the heads of one query for each sequence"
     return flash(q, k, v, empty_lse=math.inf, **options)
+
+
+def _keys(k, cu_seqlens_k, block_table, page_step):
+    if block_table is None:
+        return {"cu_k": cu_seqlens_k}
+    assert k.shape[1] % page_step == 0
+    return {"table": block_table, "lengths": cu_seqlens_k.diff()}
 
 
 def version_2(page_step=256, has_softcap=True):
@@ -37,11 +46,32 @@ def version_2(page_step=256, has_softcap=True):
     ):  # fmt: skip
         out, lse = fa2(
             q, k, v, scale=softmax_scale, causal=causal, window=window_size, softcap=softcap * has_softcap,
-            cu_q=cu_seqlens_q, max_q=max_seqlen_q, cu_k=cu_seqlens_k,
+            cu_q=cu_seqlens_q, max_q=max_seqlen_q, **_keys(k, cu_seqlens_k, block_table, page_step),
         )  # fmt: skip
         return (out, lse, None) if return_attn_probs else out
 
     return module("flash_attn", flash_attn_with_kvcache, flash_attn_varlen_func)
+
+
+def hygon():
+    """flash-attention-das. Its paged varlen ignores return_attn_probs."""
+    made = version_2(64, False)
+    plain = made.flash_attn_varlen_func
+
+    def flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=0, max_seqlen_k=0, dropout_p=0.0, seqused_k=None,
+        q_v=None, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None,
+        deterministic=False, return_attn_probs=False, block_table=None, return_softmax_lse=False, out=None,
+    ):  # fmt: skip
+        if block_table is None:
+            sizes = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+            return plain(q, k, v, *sizes, 0.0, softmax_scale, causal, window_size, return_attn_probs=return_attn_probs)
+        assert q.shape[-1] % 64 == 0 and (max_seqlen_q >= 16 or (cu_seqlens_q.diff() == max_seqlen_q).all())
+        options = {"scale": softmax_scale, "causal": causal, "window": window_size, "max_q": max_seqlen_q}
+        return fa2(q, k, v, cu_q=cu_seqlens_q, lengths=seqused_k, table=block_table, **options)[0]
+
+    made.flash_attn_varlen_func = flash_attn_varlen_func
+    return made
 
 
 def amd_triton():
@@ -92,21 +122,25 @@ def _fa4_varlen(
     q, k, v, qv=None, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, seqused_q=None,
     seqused_k=None, page_table=None, softmax_scale=None, causal=False, window_size=(None, None), learnable_sink=None,
     softcap=0.0, num_splits=1, pack_gqa=None, score_mod=None, mask_mod=None, aux_tensors=None, return_lse=False,
+    gather_kv_indices=None, config=None,
 ):  # fmt: skip
     """Here a score_mod takes the scores and the aux tensors; the real one is compiled."""
-    assert q.element_size() == 2 and (max(q.shape[-1], v.shape[-1]) <= 128 or q.shape[-1] == 192)
-    assert window_size == (None, None) and mask_mod is None and not (score_mod and softcap)
+    assert q.element_size() == 2 and (max(q.shape[-1], v.shape[-1]) <= 128 or q.shape[-1] == 192 or qv is not None)
+    assert mask_mod is None and not (score_mod and softcap)
+    assert learnable_sink is None or learnable_sink.dtype == torch.bfloat16
+    assert qv is None or (window_size == (None, None) and not return_lse), "its LSE is then (T, H)"
+    window = [-1 if side is None else side for side in window_size]
     out, lse = flash(
         q, k, v, scale=softmax_scale, causal=causal, softcap=softcap, cu_q=cu_seqlens_q, max_q=max_seqlen_q or len(q),
-        cu_k=cu_seqlens_k, lengths=seqused_k, table=page_table,
+        cu_k=cu_seqlens_k, lengths=seqused_k, table=page_table, window=window, qv=qv, sinks=learnable_sink,
         score_mod=score_mod and (lambda scores: score_mod(scores, aux_tensors)),
         tile=128 if page_table is None or k.shape[1] % 128 == 0 else 1,
     )  # fmt: skip
     return out, lse if return_lse else None
 
 
-def version_4():
-    return module("flash_attn.cute", flash_attn_varlen_func=_fa4_varlen)
+def version_4(name="flash_attn.cute"):
+    return module(name, flash_attn_varlen_func=_fa4_varlen)
 
 
 def sgl(name="sgl_kernel.flash_attn", has_fa4=True, supported=True):
@@ -118,6 +152,7 @@ def sgl(name="sgl_kernel.flash_attn", has_fa4=True, supported=True):
     ):  # fmt: skip
         options = {"softmax_scale": softmax_scale, "causal": causal, "softcap": softcap, "seqused_k": seqused_k}
         if ver == 4 and has_fa4:
+            options["window_size"] = tuple(None if side < 0 else side for side in window_size)
             result = _fa4_varlen(
                 q, k, v, None, cu_seqlens_q, cu_seqlens_k, page_table=page_table, score_mod=score_mod,
                 aux_tensors=aux_tensors, return_lse=return_softmax_lse, **options,

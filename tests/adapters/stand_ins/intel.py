@@ -1,4 +1,4 @@
-"""IPEX, and the CPU ops of sgl-kernel."""
+"""IPEX, the XPU kernels of sgl-kernel and vLLM, and the CPU ops of sgl-kernel."""
 
 import math
 from itertools import pairwise
@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.adapters.stand_ins import module
-from tests.adapters.stand_ins.arithmetic import attend, paged
+from tests.adapters.stand_ins import module, package
+from tests.adapters.stand_ins.arithmetic import attend, engine_kernel, paged
 
 
 def _garbage_where_empty(out, lse):
@@ -61,6 +61,43 @@ def ipex(build):
 
     llm = SimpleNamespace(modules=SimpleNamespace(PagedAttention=PagedAttention))
     return module("intel_extension_for_pytorch", llm=llm, __version__=f"2.8.0+{build}")
+
+
+def _sycl(q, k, v, cu_q, lengths, table, max_q, max_k, scale, window, descales, sinks, even_up_to):
+    assert q.element_size() == 2 and q.shape[-1] in (64, 96, 128, 192, 256) and q.shape[1] <= 16 * k.shape[2]
+    assert all((each is not None) == (k.element_size() == 1) for each in descales) and lengths.max() <= max_k
+    assert sinks is None or sinks.dtype == q.dtype
+    sequences = cu_q, lengths, table, max_q
+    return engine_kernel(q, k, v, *sequences, scale, window[0], (None, *descales), even_up_to, sinks=sinks)[0]
+
+
+def sgl_xpu():
+    def flash_attn_with_kvcache(
+        q, k_cache, v_cache, k=None, v=None, qv=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None,
+        cache_batch_idx=None, cache_leftpad=None, page_table=None, cu_seqlens_q=None, cu_seqlens_k_new=None,
+        max_seqlen_q=0, max_seqlen_k=0, rotary_seqlens=None, q_descale=None, k_descale=None, v_descale=None,
+        softmax_scale=None, sinks=None, causal=False, window_size=(-1, -1), softcap=0.0, rotary_interleaved=True,
+        scheduler_metadata=None, num_splits=0, pack_gqa=None, sm_margin=0, return_softmax_lse=False, out=None,
+    ):  # fmt: skip
+        assert causal and k_cache.shape[1] in (64, 128) and (sinks is None or q.shape[-1] == 64)
+        sequences = cu_seqlens_q, cache_seqlens, page_table, max_seqlen_q, max_seqlen_k
+        return _sycl(q, k_cache, v_cache, *sequences, softmax_scale, window_size, (k_descale, v_descale), sinks, 1)
+
+    return package(module("sgl_kernel.flash_attn", flash_attn_with_kvcache, is_fa3_supported=lambda: True))
+
+
+def vllm_xpu():
+    def flash_attn_varlen_func(
+        q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, seqused_k=None, q_v=None, dropout_p=0.0,
+        softmax_scale=None, causal=False, window_size=None, softcap=0.0, alibi_slopes=None, deterministic=False,
+        return_attn_probs=False, block_table=None, return_softmax_lse=False, out=None, scheduler_metadata=None,
+        q_descale=None, k_descale=None, v_descale=None, num_splits=0, fa_version=2, s_aux=None,
+    ):  # fmt: skip
+        assert causal and q_descale is None and (k.shape[1] in (16, 32) or k.shape[1] % 64 == 0)
+        sequences = cu_seqlens_q, seqused_k, block_table, max_seqlen_q, max_seqlen_k
+        return _sycl(q, k, v, *sequences, softmax_scale, window_size, (k_descale, v_descale), s_aux, 16)
+
+    return package(module("vllm_xpu_kernels.flash_attn_interface", flash_attn_varlen_func))
 
 
 def _require_indices(q, *indices):

@@ -3,7 +3,7 @@
 import torch
 
 from tests.adapters.stand_ins import flash_mla, module, op, package
-from tests.adapters.stand_ins.arithmetic import fa3_tile, flash
+from tests.adapters.stand_ins.arithmetic import engine_kernel, fa3_tile, flash
 from tests.adapters.stand_ins.flash_attn import fa2
 
 
@@ -35,7 +35,8 @@ def flash_attn_varlen_func(
     return_attn_probs=False, block_table=None, return_softmax_lse=False, out=None, scheduler_metadata=None,
     q_descale=None, k_descale=None, v_descale=None, num_splits=0, fa_version=2, s_aux=None,
 ):  # fmt: skip
-    assert (cu_seqlens_k is None) != (seqused_k is None) and cu_seqlens_q is not None and s_aux is None
+    assert (cu_seqlens_k is None) != (seqused_k is None) and cu_seqlens_q is not None
+    assert s_aux is None or fa_version == 4
     assert all(each.stride(-1) == 1 for each in (q, k, v))
     torch.empty_like(cu_seqlens_q)  # As the real one does, for FA2's sake.
     rest = (
@@ -47,6 +48,9 @@ def flash_attn_varlen_func(
         assert seqused_k is None or seqused_k.max() <= max_seqlen_k, "its splits end at max_seqlen_k"
         result, lse = fa2(q, k, v, **_options(*rest)[1])
         result = result if out is None else out.copy_(result)
+    elif fa_version == 4:
+        tile = 128 if block_table is None or k.shape[1] % 128 == 0 else 1
+        result, lse = flash(q, k, v, sinks=s_aux, tile=tile, **_options(*rest)[1])
     else:
         result, lse, _, _ = vllm_fa3(q, k, v, q_v, out, q_descale, k_descale, v_descale, *rest)
     return (result, lse) if return_softmax_lse else result
@@ -65,3 +69,21 @@ def old(generations=(2, 3), verdict=(True, None)):
 def new(generations=(2, 3), verdict=(True, None)):
     checks = dict.fromkeys(("is_flashmla_dense_supported", "is_flashmla_sparse_supported"), lambda: verdict)
     return package(flash_mla.object_plans("vllm.v1.attention.ops.flashmla", **checks), _flash_attn(generations))
+
+
+def blackwell():
+    def sm100_cutlass_mla_get_workspace_size(max_seq_len, num_batches, sm_count, num_kv_splits):
+        return 64 * num_batches
+
+    def sm100_cutlass_mla_decode(
+        out, lse, q_nope, q_pe, kv_c_and_k_pe_cache, seq_lens, page_table, workspace, scale, num_kv_splits
+    ):
+        cache, offsets = kv_c_and_k_pe_cache.unsqueeze(2), torch.arange(len(out) + 1, dtype=torch.int32)
+        assert q_nope.shape[1] == 128 and page_table.shape[1] * cache.shape[1] % 128 == 0
+        assert len(workspace) >= 64 * len(out)
+        q = torch.cat([q_nope, q_pe], -1)
+        result, sums = engine_kernel(q, cache, cache[..., :512], offsets, seq_lens, page_table, 1, scale, -1)
+        out[:], lse[:] = result, sums.T
+
+    ops = module("vllm._custom_ops", sm100_cutlass_mla_decode, sm100_cutlass_mla_get_workspace_size)
+    return package(ops, _flash_attn((2, 4)))
