@@ -173,7 +173,7 @@ def test_a_release_that_moved_what_we_patch_is_named(tmp_path):
         attn_hal.install()
         import sglang.srt.speculative.draft_utils
         from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-        assert set(ATTENTION_BACKENDS) == {"fa3", "attn_hal_mla", "dcu_mla"}
+        assert set(ATTENTION_BACKENDS) == {"fa3", "attn_hal_mla", "dcu_mla", "hcu_mla"}
         with pytest.raises(attn_hal.UnsupportedError, match="cannot hook SGLang 7.7"):
             ATTENTION_BACKENDS["attn_hal_mla"](None)
     """
@@ -197,9 +197,20 @@ def test_a_hook_finds_its_name_in_whichever_module_has_it(tmp_path):
         from sglang.jit_kernel.flash_attention_v3 import _is_fa3_supported
         from sglang.srt.arg_groups.choices import DETERMINISTIC_ATTENTION_BACKEND_CHOICES as deterministic
         from sglang.srt.server_args import DRAFT_ATTENTION_BACKEND_CHOICES as drafts
-        assert _is_fa3_supported() and deterministic == drafts == ["fa3", "attn_hal_mla", "dcu_mla"]
+        assert _is_fa3_supported() and deterministic == drafts == ["fa3", "attn_hal_mla", "dcu_mla", "hcu_mla"]
     """
     assert "_is_fa3_supported" not in python(tmp_path, code).stderr
+
+
+def test_hygons_port_keeps_the_cache_layout_that_reaches_us(tmp_path):
+    files = {
+        "sglang/__init__.py": "",
+        "sglang/srt/utils/common.py": "def is_hcu(): return True",
+        "sglang/srt/pool.py": "import os, sglang.srt.utils.common; own = os.getenv('SGLANG_KV_LAYOUT_HCU_FA', 'true')",
+    }
+    write_files(tmp_path, files)
+    code = "import attn_hal; attn_hal.install(); from sglang.srt.pool import own; print(own)"
+    assert python(tmp_path, code).stdout.split() == ["false"]
 
 
 @pytest.mark.parametrize("vendor", ["musa", "sail"])

@@ -56,6 +56,7 @@ HOOKS = (
          unless=(f"{_ATTENTION}.flashattention_backend", "from sgl_kernel.flash_attn import")),
     Hook("_flashmla", ("srt.hardware_backend.sail.attention.flash_mla",), patches.return_flash_mla,
          "SAIL's own backend", optional=True),
+    Hook("is_hcu", ("srt.utils.common",), patches.keep_hygons_cache_token_major, "fa3 in Hygon's port", optional=True),
 
     _listed("ATTENTION_BACKEND_CHOICES", purpose=_MLA),
     _listed("MLA_ATTENTION_BACKENDS", purpose=_MLA, optional=True),

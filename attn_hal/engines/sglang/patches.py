@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import os
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,7 @@ from attn_hal.adapters.packages import import_real
 from attn_hal.engines.dropin.rebind import rebind_in_sglang
 from attn_hal.hal.errors import UnsupportedError
 
-MLA_BACKEND_NAMES = ("attn_hal_mla", "dcu_mla")
+MLA_BACKEND_NAMES = ("attn_hal_mla", "dcu_mla", "hcu_mla")
 # Hooks that failed, and without which the MLA backend could be handed a cache that was written without its scale.
 mla_obstacles: list[str] = []
 
@@ -163,6 +164,11 @@ def return_flash_mla(module: Any, alias: Any) -> None:
     with contextlib.suppress(ImportError):
         module._flashmla = import_real("flash_mla")
         module.FlashMLASchedMeta = module._flashmla.FlashMLASchedMeta
+
+
+def keep_hygons_cache_token_major(module: Any, is_hcu: Any) -> None:
+    """Hygon's port otherwise stores V transposed, and hands it to functions of its own that we can't stand in for."""
+    os.environ.setdefault("SGLANG_KV_LAYOUT_HCU_FA", "false")
 
 
 def avoid_triton_on_cpu(module: Any, support_triton: Any) -> None:
