@@ -77,7 +77,12 @@ def first_visible(request: Request, span: Span) -> int:
     if span.q_len == 0:
         return span.k_len
     position, left, chunk = span.k_len - span.q_len, request.window[0], int(request.attention_chunk)
-    return max(0, position - left if left >= 0 else 0, position - position % chunk if chunk else 0)
+    low = max(0, position - left if left >= 0 else 0, position - position % chunk if chunk else 0)
+    if low and request.mm_prefix_range is not None:
+        reach = position - request.span_left if request.span_left >= 0 else 0
+        ranges = request.mm_prefix_range[span.batch].tolist()
+        low = min([low, *(max(first, reach, 0) for first, last in ranges if last >= position)])
+    return low
 
 
 def table_entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

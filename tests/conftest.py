@@ -35,8 +35,6 @@ class Target:
 
     def promises(self, spec):
         """Whether refusing the call that this conformance spec describes would be a fault."""
-        if self.provider == "native" and getattr(spec, "alibi", ""):
-            return False
         if self.provider != "triton" or isinstance(spec, Merge):
             return self.provider in OWN_PROVIDERS
         return spec.dtype != torch.float32 and (spec.cache_dtype, spec.layout) != (torch.uint8, "unaligned")

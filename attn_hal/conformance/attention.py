@@ -66,6 +66,8 @@ class Attention:
     seed: int = 0
     alibi: Literal["", "by head", "by sequence"] = ""
     ordinary: bool = False  # Unused slots hold a large number, and unused table entries name a spare page.
+    spans: tuple[tuple[tuple[int, int], ...], ...] | None = None  # each sequence's two-way ranges
+    clamp_spans: bool = False
 
     def build(self, device: torch.device | str = "cpu") -> Call:
         return _Builder(self, device).call()
@@ -97,6 +99,11 @@ class _Builder:
         if self.spec.alibi:
             shape = (len(self.spec.q_lens),) * (self.spec.alibi == "by sequence") + (self.spec.heads,)
             self.arguments["alibi_slopes"] = (self.source.normal(*shape).abs() / 8).float().to(self.source.device)
+        if self.spec.spans is not None:
+            most = max(map(len, self.spec.spans))
+            ranges = torch.tensor([[*each, *[(0, 0)] * (most - len(each))] for each in self.spec.spans])
+            self.arguments["mm_prefix_range"] = self.source.place(ranges.view(self.batch, most, 2), torch.int32)
+            self.arguments["mm_prefix_clamp_sliding_window"] = self.spec.clamp_spans
         if self.spec.sinks is not None:
             sinks = self.source.normal(self.spec.heads) * (0 if self.spec.values == "ramp" else 3)
             self.arguments["attn_sink" if self.is_mla else "sinks"] = sinks.to(self.spec.sinks).to(self.source.device)
@@ -135,7 +142,9 @@ class _Builder:
         position = spec.k_lens[b] + self.news[b] - spec.q_lens[b]
         behind = [position - spec.window[0]] * (spec.window[0] >= 0)
         behind += [position // spec.chunk * spec.chunk] if spec.chunk else []
-        return min(max([0, *behind]), spec.k_lens[b]) if spec.q_lens[b] else spec.k_lens[b]
+        reach = behind[0] if spec.clamp_spans and spec.window[0] >= 0 else 0
+        starts = [max(first, reach, 0) for first, last in (spec.spans[b] if spec.spans else ()) if last >= position]
+        return min(max([0, *behind]), spec.k_lens[b], *starts) if spec.q_lens[b] else spec.k_lens[b]
 
     def tokens(self, first: int, count: int) -> Tensor:
         tokens = self.source.normal(count, self.spec.kv_heads, self.width)

@@ -109,6 +109,14 @@ def _scores() -> Iterator[Case]:
     yield _case("alibi", "extend", EXTEND, alibi="by sequence", softcap=1.5, window=(40, 0))
     yield _case("alibi", "long-decode", DECODE, k_lens=(937, 0, 6), alibi="by head", leftpad=(3, 0, 1))
     yield _case("alibi", "both-ways", PREFILL, alibi="by head", causal=False)
+    # Ranges that overlap, begin among the cached keys, pass the last key, or are padding.
+    spans = ((70, 140), (20, 75), (9, 2), (150, 2**31 - 1)), ((-5, 3),), ((100, 300),)
+    images = replace(EXTEND, q_lens=(130, 7, 1), k_lens=(170, 5, 200), spans=spans, freed_pages=True)
+    yield _case("spans", "causal", images)
+    yield _case("spans", "window", images, window=(8, 0))
+    yield _case("spans", "window-holds", images, window=(8, 0), clamp_spans=True)
+    yield _case("spans", "chunk-verify", images, q_lens=(3, 2, 1), k_lens=(141, 4, 290), chunk=16)
+    yield _case("spans", "none", PREFILL, spans=((),) * len(PREFILL.q_lens))
     yield _case("softcap", "decode", DECODE, softcap=1.5, scale=0.5)
     yield _case("softcap", "varlen", PREFILL, softcap=1.5, scale=0.5)
     for splits in (1, 3):

@@ -119,7 +119,7 @@ def _rotary(given: Arguments, tokens: Tensor, positions: Tensor) -> Tensor:
     return result
 
 
-def _mask(given: Arguments, queries: int, keys: int, device: torch.device) -> Tensor:
+def _mask(given: Arguments, b: int, queries: int, keys: int, device: torch.device) -> Tensor:
     p = torch.arange(queries, device=device)[:, None] + keys - queries
     j = torch.arange(keys, device=device)
     left, right = given.get("window_size", (-1, -1))
@@ -130,6 +130,9 @@ def _mask(given: Arguments, queries: int, keys: int, device: torch.device) -> Te
         sees &= j <= p + (0 if given.get("causal") else right)
     if chunk := given.get("attention_chunk"):
         sees &= j // chunk == p // chunk
+    for first, last in given["mm_prefix_range"][b].tolist() if "mm_prefix_range" in given else ():
+        together = (first < last) & (max(first, 0) <= p) & (p <= last) & (first <= j) & (j <= last)
+        sees |= together & (j >= p - left) if given.get("mm_prefix_clamp_sliding_window") and left >= 0 else together
     return sees
 
 
@@ -182,7 +185,7 @@ def _flash_attn(given: Arguments, varlen: bool, dtype: torch.dtype, sinks_in_lse
         queries, length = len(query[place]), _length(given, v_cache, b)
         end = length + (len(given["v"][appended[b]]) if appended else 0)
         positions = torch.arange(_item(given.get("cache_leftpad", 0), b), end, device=device)
-        sees = _mask(given, queries, len(positions), device)
+        sees = _mask(given, b, queries, len(positions), device)
         seen = sees.any(0)
         slots = _slots(given, v_cache, b, positions[seen])
         v = _take(v_cache, slots).double() * _descale(given.get("v_descale"), b)

@@ -54,6 +54,8 @@ def flash_attn_with_kvcache(
     max_seqlen_k: int | None = None,
     mask_mod: Callable[..., Any] | None = None,
     alibi_slopes: Tensor | None = None,
+    mm_prefix_range: Tensor | None = None,
+    mm_prefix_clamp_sliding_window: bool = False,
 ) -> Any:
     """Attend to a dense or paged KV cache, after appending `k` and `v` to it in place if they are given.
 
@@ -76,7 +78,8 @@ def flash_attn_with_kvcache(
         rotary_seqlens=None if rotary_cos is None else rotary_seqlens,
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
         softmax_scale=softmax_scale, softcap=0.0 if softcap is None else softcap, sinks=sinks,
-        alibi_slopes=alibi_slopes,
+        alibi_slopes=alibi_slopes, mm_prefix_range=mm_prefix_range,
+        mm_prefix_clamp_sliding_window=mm_prefix_clamp_sliding_window,
         causal=causal, window_left=left, window_right=right,
         attention_chunk=0 if attention_chunk is None else attention_chunk,
         max_seqlen_q=length_hint(max_seqlen_q), max_seqlen_k=length_hint(max_seqlen_k),
@@ -121,6 +124,8 @@ def flash_attn_varlen_func(
     mask_mod: Callable[..., Any] | None = None,
     scheduler_metadata: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    mm_prefix_range: Tensor | None = None,
+    mm_prefix_clamp_sliding_window: bool = False,
 ) -> Any:
     """Attend within each of a batch of sequences, laid end to end between their offsets.
 
@@ -135,7 +140,8 @@ def flash_attn_varlen_func(
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k,
         page_table=page_table, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
         softmax_scale=softmax_scale, softcap=0.0 if softcap is None else softcap, sinks=sinks,
-        alibi_slopes=alibi_slopes,
+        alibi_slopes=alibi_slopes, mm_prefix_range=mm_prefix_range,
+        mm_prefix_clamp_sliding_window=mm_prefix_clamp_sliding_window,
         causal=causal, window_left=left, window_right=right,
         attention_chunk=0 if attention_chunk is None else attention_chunk,
         max_seqlen_q=length_hint(max_seqlen_q), max_seqlen_k=length_hint(max_seqlen_k),

@@ -10,6 +10,7 @@ import torch
 ADDRESSED = (
     *("q", "k", "v", "qv", "q_descale", "k_descale", "v_descale", "sinks", "page_table", "seqused_k"),
     *("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "cache_batch_idx", "cache_leftpad", "indices", "topk_length"),
+    *("alibi_slopes", "mm_prefix_range"),
 )
 MERGE_ADDRESSED = ("v_a", "s_a", "v_b", "s_b", "v_merged", "s_merged")
 
@@ -51,6 +52,8 @@ class Call(ctypes.Structure):
         ("pool", Pool),
         *_each(ctypes.c_int64, "isa", "q_format", "kv_format", "out_format", "sinks_format"),
         *_strides_of("q", "k", "v", "qv", "out", "lse", "indices", "q_descale", "k_descale", "v_descale"),
+        *_strides_of("alibi_slopes", "mm_prefix_range"),
+        *_each(ctypes.c_int64, "ranges", "span_left"),
         *_each(ctypes.c_int64, "batch", "heads", "kv_heads", "dim", "dim_qv", "dim_v", "queries", "cache_rows"),
         *_each(ctypes.c_int64, "capacity", "uniform_length", "pages", "page_size", "table_stride", "topk"),
         *_each(ctypes.c_int64, "window_left", "window_right", "chunk", "v_in_k", "sinks_in_lse", "invariant"),
@@ -70,6 +73,6 @@ class MergeCall(ctypes.Structure):
     )
 
 
-_VERSION = 2
+_VERSION = 3
 # What `attn_hal_abi` returns from a build that agrees with this file.
 FINGERPRINT = _VERSION << 32 | ctypes.sizeof(Call) << 16 | ctypes.sizeof(MergeCall)

@@ -82,6 +82,8 @@ class AttentionPlanner(Planner):
             window_left=request.window[0],
             window_right=request.window[1],
             chunk=request.attention_chunk,
+            ranges=0 if request.mm_prefix_range is None else request.mm_prefix_range.shape[1],
+            span_left=request.span_left,
             v_in_k=request.v is None,
             sinks_in_lse=request.sinks_in_lse,
             empty_lse=request.empty_lse,
@@ -134,6 +136,10 @@ def _strides(request: Request, tensors: dict[str, Tensor | None]) -> dict[str, t
         if (tensor := tensors[name]) is not None and tensor.numel() > 1:
             per_sequence, per_head = byte_strides(tensor)
             strides[name] = per_sequence, 0, per_head
+    if (slopes := request.alibi_slopes) is not None:
+        strides["alibi_slopes"] = byte_strides(slopes)[0] * (slopes.dim() == 2), 0, slopes.itemsize
+    if request.mm_prefix_range is not None:
+        strides["mm_prefix_range"] = (*byte_strides(request.mm_prefix_range)[:2], 0)
     if request.indices is not None:
         strides["indices"] = (*byte_strides(request.indices)[:2], 0)
     shape, item = request.out_shape, request.out_dtype.itemsize

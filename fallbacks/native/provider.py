@@ -23,6 +23,7 @@ class NativeProvider(Provider):
         Feature.ONLY_QV, Feature.APPEND, Feature.VARLEN_APPEND, Feature.ROTARY, Feature.ROTARY_SEQLENS, Feature.FP8_Q,
         Feature.FP8_KV, Feature.PACKED_FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE,
         Feature.TOPK_LENGTH, Feature.LSE, Feature.LOG2, Feature.BATCH_INVARIANT,
+        Feature.ALIBI, Feature.MM_PREFIX,
     })  # fmt: skip
     checks_indices = True
 

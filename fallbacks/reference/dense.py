@@ -17,7 +17,7 @@ FEATURES = frozenset({
     Feature.VARLEN_Q, Feature.VARLEN_KV, Feature.PAGED, Feature.SEQUSED_Q, Feature.SEQUSED_K, Feature.BATCH_IDX,
     Feature.LEFTPAD, Feature.CAUSAL, Feature.WINDOW, Feature.CHUNK, Feature.SOFTCAP, Feature.SINKS, Feature.QV,
     Feature.ONLY_QV, Feature.FP8_Q, Feature.FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE,
-    Feature.LSE, Feature.LOG2, Feature.CONVENTIONS, Feature.ALIBI,
+    Feature.LSE, Feature.LOG2, Feature.CONVENTIONS, Feature.ALIBI, Feature.MM_PREFIX,
 })  # fmt: skip
 _MIN_KEY_BLOCK, _LONE_KEY_BLOCK = 256, 2048
 
@@ -73,6 +73,19 @@ def visible(request: Request, positions: Tensor, k_lens: Tensor) -> tuple[Tensor
     return low.clamp(min=0), high.clamp(min=0)
 
 
+def _with_spans(
+    request: Request, ranges: Tensor, positions: Tensor, k_lens: Tensor, low: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A query is inside both its usual keys and its ranges, so together they are still one interval."""
+    first, last = ranges.long()[:, None].unbind(-1)
+    at, first = positions[..., None], first.clamp(min=0)
+    inside = (first <= at) & (at <= last)
+    if request.span_left >= 0:
+        first = torch.maximum(first, at - request.span_left)
+    low = torch.minimum(low, torch.where(inside, first, low[..., None]).amin(-1))
+    return low, torch.maximum(high, torch.minimum(((last + 1) * inside).amax(-1), k_lens))
+
+
 def attend_tile(request: Request, group: list[Span], steps: range, key_block: int) -> tuple[Tensor, Tensor, Tensor]:
     """The tile's query tokens, (sequences, queries), with their outputs and LSEs."""
     device, kv_heads = request.query.device, request.cache.shape[-2]
@@ -80,6 +93,8 @@ def attend_tile(request: Request, group: list[Span], steps: range, key_block: in
     k_lens, q_lens, numbers = facts[:, 4:5], facts[:, 5:], torch.arange(steps.start, steps.stop, device="cpu")
     positions = numbers + k_lens - q_lens
     low, high = visible(request, positions, k_lens)
+    if request.mm_prefix_range is not None and request.mm_prefix_range.numel():
+        low, high = _with_spans(request, request.mm_prefix_range.cpu()[facts[:, 0]], positions, k_lens, low, high)
     # Each sequence's keys are counted from the first that the tile sees.
     first = low[:, :1]
     low, high, positions = low - first, high - first, (positions - first).to(device)

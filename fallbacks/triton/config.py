@@ -74,6 +74,7 @@ def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
         one_scale=mla or not (descaled and uses(Feature.QV)),
         has_sinks=uses(Feature.SINKS),
         has_softcap=uses(Feature.SOFTCAP),
+        has_spans=uses(Feature.MM_PREFIX),
         has_alibi=uses(Feature.ALIBI),
         positive_scale=uses(Feature.SOFTCAP) or (signature.plain_scale and not descaled),
         has_left_edge=uses(Feature.WINDOW) or uses(Feature.CHUNK),
@@ -104,6 +105,7 @@ def argument_types(signature: Signature) -> tuple[Pointers, Sizes]:
     sizes: dict[str, Any] = dict.fromkeys(Sizes._fields, "i32")
     sizes |= zip(Sizes._fields, strides(signature.q_dtype) * 2 + strides(signature.kv_dtype) * 2, strict=False)
     sizes |= {"table_batch": "i64", "scale": "fp32", "softcap": "fp32", "descale_strides": ("i32",) * 6}
+    sizes["spans"] = ("i32",) * 4
     sizes["schedule"] = Schedule(*["i32"] * len(Schedule._fields))._replace(partials_at="i32:16")
     return Pointers(**pointers), Sizes(**sizes)
 

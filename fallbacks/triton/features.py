@@ -30,7 +30,7 @@ _SPARSE = frozenset({Feature.PACKED_FP8_KV, Feature.TOPK_LENGTH})
 
 # The append kernel runs first, and leaves none of these to the attention kernel.
 APPEND = frozenset({Feature.APPEND, Feature.VARLEN_APPEND, Feature.ROTARY, Feature.ROTARY_SEQLENS})
-PORTABLE = _COMMON | _FP8 | _SPARSE | {Feature.QV, Feature.ONLY_QV, Feature.ALIBI}
+PORTABLE = _COMMON | _FP8 | _SPARSE | {Feature.QV, Feature.ONLY_QV, Feature.ALIBI, Feature.MM_PREFIX}
 SM90_DECODE = _COMMON | _FP8 | {Feature.QV}
 SM90_MLA = _COMMON | _FP8 | _SPARSE | {Feature.QV}
 SM90_PREFILL = _COMMON | _FP8

@@ -61,7 +61,13 @@ def _key_sizes(request: Request, sparse: bool) -> tuple[int, int, int, int, int,
 def most_visible_keys(sizes: Sizes, whatever_the_cache: bool = False) -> int:
     """The most keys that one query can see."""
     capacity = UNBOUNDED if whatever_the_cache else sizes.k_capacity
+    if sizes.spans[0]:
+        return int(capacity)
     return int(min(capacity, sizes.window_left + sizes.window_right + 1, sizes.chunk or UNBOUNDED))
+
+
+def _span_sizes(request: Request, ranges: Tensor) -> tuple[int, ...]:
+    return ranges.shape[1], *ranges.stride()[:2], UNBOUNDED if request.span_left < 0 else request.span_left
 
 
 def sizes_of(request: Request) -> Sizes:
@@ -94,5 +100,6 @@ def sizes_of(request: Request) -> Sizes:
         scale=request.scale,
         softcap=float(request.softcap),
         alibi_batch=0 if slopes is None or slopes.dim() == 1 else slopes.stride(0),
+        spans=(0, 0, 0, 0) if request.mm_prefix_range is None else _span_sizes(request, request.mm_prefix_range),
         schedule=_NO_SCHEDULE,
     )

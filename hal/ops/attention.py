@@ -73,6 +73,7 @@ class Feature(str, Enum):
     BATCH_INVARIANT = "batch_invariant"
     CONVENTIONS = "an LSE in other conventions than its function's"
     ALIBI = "alibi_slopes"
+    MM_PREFIX = "mm_prefix_range"
 
 
 _FORMAT_FEATURES = {V32: Feature.PACKED_FP8_KV}  # A provider lists each cache format that it can decode.
@@ -140,6 +141,9 @@ class Request(NamedTuple):
     batch_invariant: Annotated[bool, Flag(feature=Feature.BATCH_INVARIANT)] = False  # the mode, for this call
     kv_format: Annotated[str | None, Text()] = None  # Read `cache_format`.
     alibi_slopes: Annotated[Maybe, _SLOPES] = None  # After the softcap, a score loses slope × |position - key|.
+    # Inclusive (first, last) keys. A query inside such a range sees all of it. Read `span_left` for the flag.
+    mm_prefix_range: Annotated[Maybe, Array([("batch", "ranges", 2)], feature=Feature.MM_PREFIX)] = None
+    mm_prefix_clamp_sliding_window: Annotated[bool, Flag()] = False
 
     @property
     def query(self) -> Tensor:
@@ -188,6 +192,11 @@ class Request(NamedTuple):
         """(left, right) with `causal` folded in; -1 is unbounded. Both fit an int32."""
         left, right = self.window_left, 0 if self.causal else self.window_right
         return int(left) if 0 <= left < 2**30 else -1, int(right) if 0 <= right < 2**30 else -1
+
+    @property
+    def span_left(self) -> int:
+        """How far behind it a query sees within one of `mm_prefix_range`; -1 is unbounded."""
+        return self.window[0] if self.mm_prefix_clamp_sliding_window else -1
 
     @property
     def single_split(self) -> bool:
@@ -412,7 +421,9 @@ def _results(request: Request) -> dict[str, Any]:
     return {"out": (request.out_shape, request.out_dtype), **lse}
 
 
-_STEP_AXES = frozenset({"batch", "queries", "tokens", "rows", "keys", "pages", "entries", "new tokens", "positions"})
+_STEP_AXES = frozenset(
+    {"batch", "queries", "tokens", "rows", "keys", "pages", "entries", "new tokens", "positions", "ranges"}
+)
 _WINDOW = {"window_left": "window_size", "window_right": "window_size"}
 _CACHE = {"k": "k_cache", "v": "v_cache", "seqused_k": "cache_seqlens", "uniform_seqlen_k": "cache_seqlens"}
 _MLA = {"page_table": "block_table", "q_descale": "descale_q", "k_descale": "descale_k (k_scale)", "sinks": "attn_sink"}

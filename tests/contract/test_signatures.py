@@ -15,19 +15,20 @@ FA_TAIL = "pack_gqa=None sm_margin=0 return_softmax_lse=False sinks=None score_m
 DESCALES = "q_descale=None k_descale=None v_descale=None"
 MERGE = "v_a s_a v_b s_b v_merged=None s_merged=None"
 # Positional parameters, then those by keyword only.
+MASKS = "alibi_slopes=None mm_prefix_range=None mm_prefix_clamp_sliding_window=False"
 SIGNATURES = {
     flash_attn.flash_attn_with_kvcache: (
         "q k_cache v_cache k=None v=None qv=None rotary_cos=None rotary_sin=None cache_seqlens=None "
         "cache_batch_idx=None cache_leftpad=None page_table=None cu_seqlens_q=None cu_seqlens_k_new=None "
         f"max_seqlen_q=None rotary_seqlens=None {DESCALES} softmax_scale=None causal=False window_size=(-1,-1) "
         f"attention_chunk=None softcap=0.0 rotary_interleaved=True scheduler_metadata=None num_splits=0 {FA_TAIL}",
-        "only_qv=False out=None max_seqlen_k=None mask_mod=None alibi_slopes=None",
+        f"only_qv=False out=None max_seqlen_k=None mask_mod=None {MASKS}",
     ),
     flash_attn.flash_attn_varlen_func: (
         "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q=None max_seqlen_k=None seqused_q=None seqused_k=None "
         f"page_table=None softmax_scale=None causal=False qv=None {DESCALES} window_size=(-1,-1) attention_chunk=0 "
         f"softcap=0.0 num_splits=1 {FA_TAIL}",
-        "only_qv=False out=None mask_mod=None scheduler_metadata=None alibi_slopes=None",
+        f"only_qv=False out=None mask_mod=None scheduler_metadata=None {MASKS}",
     ),
     flash_attn.is_fa3_supported: ("device=None", ""),
     flash_mla.get_mla_metadata: (

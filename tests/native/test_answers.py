@@ -41,7 +41,7 @@ SCHEDULED = {
 
 
 def test_conformance_cases(isa):
-    for case in (each for each in CASES if each.feature != "alibi"):
+    for case in CASES:
         try:
             verify(case.spec.build(), case.strict)
         except AssertionError as error:

@@ -31,6 +31,7 @@ TARGETS = {
 GQA = Attention(heads=32, kv_heads=8, dim=128)
 LATENT = Attention(MLA, heads=16, kv_heads=1, dim=576, dim_v=512, page_size=64, packed_q=False)
 EVERY_MASK = replace(GQA, dim=72, window=(9, 0), chunk=32, softcap=5.0, sinks=torch.bfloat16, leftpad=(1, 0, 3))
+SPANS = replace(GQA, window=(9, 0), spans=(((0, 5),),) * 3)
 KERNELS = {
     "decode": (GQA, Variant.FEW_ROWS),
     "verify-every-mask": (EVERY_MASK, Variant.MANY_ROWS),
@@ -45,6 +46,7 @@ KERNELS = {
     "combine-deep": (LATENT, Variant.COMBINE_DEEP),
     "combine-wide": (EVERY_MASK, Variant.COMBINE_WIDE),
     "plan": (GQA, Variant.PLAN),
+    "prefill-spans": (SPANS, Variant.PREFILL),
 }
 
 

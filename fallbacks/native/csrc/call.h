@@ -6,7 +6,7 @@
 namespace attn_hal {
 
 // Raise it with any change to this file, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 2;
+constexpr int64_t kAbiVersion = 3;
 
 enum class Format : int64_t { bf16, f16, f32, e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, packed656 };
 enum class Isa : int64_t { generic, avx2, avx512, amx };
@@ -32,6 +32,7 @@ struct Call {
   const char *q, *k, *v, *qv, *q_descale, *k_descale, *v_descale, *sinks;
   const int32_t *page_table, *seqused_k, *cu_seqlens_q, *cu_seqlens_k, *seqused_q, *cache_batch_idx, *cache_leftpad;
   const int32_t *indices, *topk_length;
+  const char *alibi_slopes, *mm_prefix_range;
 
   // These are fixed by the call's geometry.
   Pool pool;
@@ -39,6 +40,8 @@ struct Call {
   Format q_format, kv_format, out_format, sinks_format;
   Strides q_strides, k_strides, v_strides, qv_strides, out_strides, lse_strides, indices_strides;
   Strides q_descale_strides, k_descale_strides, v_descale_strides;
+  Strides alibi_slopes_strides, mm_prefix_range_strides;  // A range counts as a token.
+  int64_t ranges, span_left;                              // How far back a query sees within a range; -1 is all of it.
   int64_t batch, heads, kv_heads;
   int64_t dim, dim_qv, dim_v;  // `dim` is 0 under only_qv, `dim_qv` without qv.
   int64_t queries;             // Per sequence, or in all if they are varlen.

@@ -28,9 +28,12 @@ struct Sequence {
 // False if a length, offset or page number is out of range. After true, no kernel need check anything.
 bool read_sequences(const Call& call, std::vector<Sequence>& sequences);
 
-// Neither end ever falls from one query to the next.
+inline int64_t position_of(const Sequence& sequence, int64_t query) { return query + sequence.keys - sequence.queries; }
+
+// Neither end ever falls from one query to the next. A query is inside both its usual keys and any two-way range that
+// it belongs to, so together they are still one span.
 inline Span visible_keys(const Call& call, const Sequence& sequence, int64_t query) {
-  const int64_t position = query + sequence.keys - sequence.queries;
+  const int64_t position = position_of(sequence, query);
   int64_t begin = 0, end = sequence.keys;
   if (call.window_left >= 0) begin = std::max(begin, position - call.window_left);
   if (call.window_right >= 0) end = std::min(end, position + call.window_right + 1);
@@ -39,6 +42,13 @@ inline Span visible_keys(const Call& call, const Sequence& sequence, int64_t que
     const int64_t chunk_begin = position - position % call.chunk;
     begin = std::max(begin, chunk_begin);
     end = std::min(end, chunk_begin + call.chunk);
+  }
+  for (int64_t i = 0; i < call.ranges && position >= 0; ++i) {
+    const char* const at = call.mm_prefix_range + call.mm_prefix_range_strides.offset(sequence.batch, i, 0);
+    const int64_t first = reinterpret_cast<const int32_t*>(at)[0], last = reinterpret_cast<const int32_t*>(at)[1];
+    if (position < first || position > last) continue;
+    begin = std::min(begin, std::max<int64_t>({first, 0, call.span_left >= 0 ? position - call.span_left : 0}));
+    end = std::max(end, std::min(last + 1, sequence.keys));
   }
   return {begin, std::max<int64_t>(end, 0)};
 }

@@ -44,6 +44,7 @@ class Pointers(NamedTuple):
     v_descale: Value
     sinks: Value
     alibi_slopes: Value
+    mm_prefix_range: Value
     out: Value
     lse: Value
     max_logits: Value
@@ -84,6 +85,7 @@ class Sizes(NamedTuple):
     scale: Value
     softcap: Value
     alibi_batch: Value
+    spans: Value  # how many a sequence has, their (batch, range) strides, and how far back a query sees in one
     schedule: Value
 
     def scheduled(self, schedule: "Schedule") -> "Sizes":
@@ -173,6 +175,7 @@ class KernelConfig:
     has_sinks: bool
     has_softcap: bool
     has_alibi: bool
+    has_spans: bool
     positive_scale: bool  # known, so that a row's maximum can be found before scaling
     has_left_edge: bool  # a window or a chunk hides early keys
     chunked: bool

@@ -38,10 +38,10 @@ def _total(x: Value) -> Value:
 
 
 @triton.jit
-def _extent(S: Value, C: tl.constexpr, seq: Value) -> Value:
+def _extent(P: Value, S: Value, C: tl.constexpr, seq: Value) -> Value:
     """A sequence's keys [low, high), the start of its first block, and its length on the line."""
-    low, _ = visible_keys(S, C, seq, seq.q_len * 0)
-    _, high = visible_keys(S, C, seq, seq.q_len - 1)
+    low, _ = visible_keys(P, S, C, seq, seq.q_len * 0)
+    _, high = visible_keys(P, S, C, seq, seq.q_len - 1)
     origin, rows = block_origin(C, low), seq.q_len * C.group
     blocks = tl.maximum(ceil_div(high - origin, C.tile.block_n), 1)
     return origin, low, high, tl.where((rows > 0) & (rows <= S.schedule.short_rows), blocks + S.schedule.overhead, 0)
@@ -50,7 +50,7 @@ def _extent(S: Value, C: tl.constexpr, seq: Value) -> Value:
 @triton.jit
 def _costs(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
     end = S.schedule.end_sequence
-    _, _, _, cost = _extent(S, C, load_sequence(P, S, C, tl.minimum(indices, end - 1)))
+    _, _, _, cost = _extent(P, S, C, load_sequence(P, S, C, tl.minimum(indices, end - 1)))
     return tl.where(indices < end, cost, 0)
 
 
@@ -128,7 +128,7 @@ def take_from_line(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
     plan = S.schedule
     _, kv_head, own_row = _split_program(S, C)
     seq = load_sequence(P, S, C, cursor.index)
-    origin, _low, _high, cost = _extent(S, C, seq)
+    origin, _low, _high, cost = _extent(P, S, C, seq)
     rows = seq.q_len * C.group
     splittable = rows <= plan.slot_rows
     if plan.parts > 0:
@@ -144,7 +144,7 @@ def take_from_line(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
         index, start = position // plan.sequence_slots, cursor.start
 
     first_row = own_row + cursor.rows_done
-    whole = whole_tile(S, C, seq, kv_head, tl.where(active & (first_row < rows), first_row, -1))
+    whole = whole_tile(P, S, C, seq, kv_head, tl.where(active & (first_row < rows), first_row, -1))
     high = tl.minimum(whole.high, origin + tl.maximum(last - plan.overhead, 0) * C.tile.block_n)
     origin = tl.where(slot < 0, whole.origin, origin + tl.maximum(first - plan.overhead, 0) * C.tile.block_n)
     work = key_range(whole, origin, high, tl.where(slot < 0, -1, slot_row(S, C, slot, kv_head)))

@@ -24,7 +24,7 @@ class RowMask(NamedTuple):
 
 
 @triton.jit
-def visible_keys(S: Value, C: tl.constexpr, seq: Value, token: Value) -> Value:
+def visible_keys(P: Value, S: Value, C: tl.constexpr, seq: Value, token: Value) -> Value:
     """The keys [low, high) that a sequence's query token sees. Neither bound falls as the token rises."""
     position = token + seq.k_len - seq.q_len
     low, high = token * 0, clamp(position + S.window_right + 1, 0, seq.k_len)
@@ -34,12 +34,21 @@ def visible_keys(S: Value, C: tl.constexpr, seq: Value, token: Value) -> Value:
         chunk_start = tl.maximum(position, 0) // S.chunk * S.chunk
         low = tl.maximum(low, chunk_start)
         high = tl.where(position < 0, 0, chunk_start + tl.minimum(high - chunk_start, S.chunk))
+    if C.has_spans:
+        # A query is inside both its usual keys and its two-way spans, so together they are still one interval.
+        count, batch_stride, range_stride, left = S.spans
+        for index in range(count):
+            entry = P.mm_prefix_range + seq.batch.to(tl.int64) * batch_stride + index * range_stride
+            first, last = tl.maximum(tl.load(entry), 0), tl.minimum(tl.load(entry + 1), seq.k_len - 1)
+            high = tl.where(first <= position, tl.maximum(high, last + 1), high)
+            if C.has_left_edge:
+                low = tl.where(position <= last, tl.minimum(low, tl.maximum(first, position - left)), low)
     return low, high
 
 
 @triton.jit
-def row_mask(S: Value, C: tl.constexpr, work: Value, rows: Value) -> Value:
-    low, high = visible_keys(S, C, work.seq, rows // C.group)
+def row_mask(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value) -> Value:
+    low, high = visible_keys(P, S, C, work.seq, rows // C.group)
     return RowMask(low, tl.minimum(high, work.high))
 
 

@@ -145,7 +145,7 @@ def take_from_queue(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value
     ordinal, local = local // (tiles * C.kv_heads), local % (tiles * C.kv_heads)
     kv_head, first_row = _place_tile(S, C, seq.k_len // splits, tiles, local)
     exists &= (ordinal < splits) & (rows > S.schedule.short_rows)
-    whole = whole_tile(S, C, seq, kv_head, tl.where(exists, first_row, -1))
+    whole = whole_tile(P, S, C, seq, kv_head, tl.where(exists, first_row, -1))
     slot = tl.where(splits > 1, slot + (ordinal * C.kv_heads + kv_head) * rows, -1)
     work = split_of(C, whole, ordinal, ceil_div(block_count(C, whole), splits), slot)
     if C.tile.rehearses and rehearsing:

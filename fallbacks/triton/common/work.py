@@ -41,17 +41,17 @@ def block_count(C: tl.constexpr, work: Value) -> Value:
 
 
 @triton.jit
-def tile_keys(S: Value, C: tl.constexpr, seq: Value, first_row: Value, rows: Value) -> Value:
+def tile_keys(P: Value, S: Value, C: tl.constexpr, seq: Value, first_row: Value, rows: Value) -> Value:
     """The keys [low, high) that some row of a tile sees, then those that all of them see."""
-    low, shared_high = visible_keys(S, C, seq, first_row // C.group)
-    shared_low, high = visible_keys(S, C, seq, tl.minimum((first_row + rows - 1) // C.group, seq.q_len - 1))
+    low, shared_high = visible_keys(P, S, C, seq, first_row // C.group)
+    shared_low, high = visible_keys(P, S, C, seq, tl.minimum((first_row + rows - 1) // C.group, seq.q_len - 1))
     return low, high, shared_low, shared_high
 
 
 @triton.jit
-def whole_tile(S: Value, C: tl.constexpr, seq: Value, kv_head: Value, first_row: Value) -> Value:
+def whole_tile(P: Value, S: Value, C: tl.constexpr, seq: Value, kv_head: Value, first_row: Value) -> Value:
     """A tile of rows against all its keys."""
-    low, high, shared_low, shared_high = tile_keys(S, C, seq, first_row, C.tile.block_m)
+    low, high, shared_low, shared_high = tile_keys(P, S, C, seq, first_row, C.tile.block_m)
     return Work(seq, kv_head, first_row, block_origin(C, low), low, high, shared_low, shared_high, kv_head * 0 - 1)
 
 

@@ -98,7 +98,7 @@ def _load_queries(P: Value, S: Value, C: tl.constexpr, work: Value) -> Value:
             factor, k_scale, v_scale = factor[:, None], k_scale * inverse, v_scale * inverse
         head, tail, qv = _as_half(C, head, factor), _as_half(C, tail, factor), _as_half(C, qv, factor)
     sign, scale = split_sign(logit_scale(S, C, k_scale if C.one_scale else tl.cast(1.0, tl.float32)))
-    return Queries(rows, head, tail, qv, k_scale, v_scale, sign, scale, row_mask(S, C, work, rows[:, None]))
+    return Queries(rows, head, tail, qv, k_scale, v_scale, sign, scale, row_mask(P, S, C, work, rows[:, None]))
 
 
 @triton.jit

@@ -53,8 +53,8 @@ class Demand(NamedTuple):
 
 
 @triton.jit
-def _blocks_seen(S: Value, C: tl.constexpr, seq: Value, first_row: Value) -> Value:
-    low, high, _, _ = tile_keys(S, C, seq, first_row, S.schedule.block_m)
+def _blocks_seen(P: Value, S: Value, C: tl.constexpr, seq: Value, first_row: Value) -> Value:
+    low, high, _, _ = tile_keys(P, S, C, seq, first_row, S.schedule.block_m)
     return tl.maximum(tl.ceil((high - low).to(tl.float32) * (1.0 / S.schedule.block_n)), 1.0)
 
 
@@ -76,8 +76,8 @@ def _demand(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
     rows = tl.where((indices < S.sequences) & (rows > plan.short_rows), rows, 0)
     tiles = ceil_div(rows, plan.block_m)
     last_row = tl.maximum(tiles - 1, 0) * plan.block_m
-    time = (tiles - 1 + _pace(S, rows - last_row)) * _blocks_seen(S, C, seq, last_row // 2) * C.kv_heads
-    blocks = tl.where(rows > 0, _blocks_seen(S, C, seq, last_row), 0.0)
+    time = (tiles - 1 + _pace(S, rows - last_row)) * _blocks_seen(P, S, C, seq, last_row // 2) * C.kv_heads
+    blocks = tl.where(rows > 0, _blocks_seen(P, S, C, seq, last_row), 0.0)
     return Demand(
         rows, tiles * C.kv_heads, blocks, _pace(S, rows), tl.where(rows > 0, time, 0.0), 2 * rows <= plan.block_m
     )

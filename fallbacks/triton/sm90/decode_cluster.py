@@ -60,14 +60,14 @@ def decode_cluster_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     rows = seq.q_len * C.group
     # Most pieces are one block. Looking it up by the row's capacity does not wait for the length.
     capacity = row_capacity(S, seq.cache_row) - seq.k_start
-    early = key_range(whole_tile(S, C, seq, kv_head, 0), ordinal * C.tile.block_n, capacity, index)
+    early = key_range(whole_tile(P, S, C, seq, kv_head, 0), ordinal * C.tile.block_n, capacity, index)
     early_entries = look_up_block(P, S, C, early, 0)
     # A sequence with more rows than expected falls to the cluster's first program alone.
     shared = (pieces > 1) & (rows <= S.schedule.slot_rows)
     if (rows <= S.schedule.short_rows) & (shared | (ordinal == 0)):
         turn = gl.to_tensor(0)
         for first_row in tl.range(0, rows, C.tile.block_m, disable_licm=True):
-            work = whole_tile(S, C, seq, kv_head, first_row)
+            work = whole_tile(P, S, C, seq, kv_head, first_row)
             if shared:
                 blocks = (block_count(C, work) + pieces - 1) >> _log2(pieces)
                 work = split_of(C, work, ordinal, blocks, slot_row(S, C, index * pieces + ordinal, kv_head))

@@ -45,7 +45,7 @@ def block_logits(
         if not C.positive_scale:
             scores *= scales.sign
         # The part of a key's number that differs between threads goes into the bounds.
-        scores = apply_mask(C, row_mask(S, C, work, rows), start + (keys & 6), keys & ~6, scores)
+        scores = apply_mask(C, row_mask(P, S, C, work, rows), start + (keys & 6), keys & ~6, scores)
     return scores
 
 

@@ -185,7 +185,7 @@ def load_blocks(
     SPANS: gl.constexpr = len(source.buffers)
     KEY_BYTES: gl.constexpr = 2 * (source.buffers[0].shape[2] + source.buffers[SPANS - 1].shape[2] * (SPANS - 1))
     # Some query sees each key from here to the sequence's last.
-    seen_from, _ = visible_keys(S, C, work.seq, turn * 0)
+    seen_from, _ = visible_keys(P, S, C, work.seq, turn * 0)
     upcoming = _look_up_pieces(P, S, C, work, work.origin)
     for block in range(block_count(C, work)):
         start = work.origin + block * C.tile.block_n

@@ -159,7 +159,7 @@ def attend(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, tur
     correction = _stage_queries(P, S, C, buffers, work, gl.SliceLayout(0, LAYOUT))
     k_scale, v_scale, _ = load_scales(P, S, C, work.seq, work.kv_head)
     rows = work.first_row + columns_of(ROWS, LAYOUT)
-    mask = row_mask(S, C, work, rows[None, :])
+    mask = row_mask(P, S, C, work, rows[None, :])
     row_max = gl.full([ROWS], -INF, gl.float32, gl.SliceLayout(0, LAYOUT))
     row_sums, sums = gl.zeros([C.tile.block_n, ROWS], gl.float32, LAYOUT), gl.zeros([HEIGHT, ROWS], gl.float32, LAYOUT)
     odd_sums = sums

@@ -105,6 +105,7 @@ class Attention {
     for (int64_t row = 0; row < rows; ++row) {
       float* const scores = space_.scores + row * score_stride;
       softmax.rewrite(scores, space_.qv_scores + (softmax.two_parts() ? row * score_stride : 0), count);
+      if (call_.alibi_slopes) add_alibi(scores, count, head, first_row + row, origin);
       const Span seen{visible[row].begin - origin, std::min(visible[row].end - origin, seen_end - begin)};
       softmax.apply_mask(scores, count, seen);
       softmax.online_softmax(
@@ -117,6 +118,13 @@ class Attention {
     products_.add_values(
         {space_.p, space_.p_stride, acc, space_.acc_stride, rows, space_.columns, count / kPerWord, true},
         begin);
+  }
+
+  void add_alibi(float* scores, int64_t count, int64_t head, int64_t row, int64_t first_key) const {
+    const int64_t group = call_.group(), q_head = (rows_.first_head + head) * group + (rows_.first + row) % group;
+    const char* const slope = call_.alibi_slopes + call_.alibi_slopes_strides.offset(rows_.sequence->batch, 0, q_head);
+    const int64_t position = position_of(*rows_.sequence, (rows_.first + row) / group);
+    Softmax::add_alibi(scores, count, load<float>(slope), position - first_key);
   }
 
   char* own_record(int64_t head, int64_t row) const {

@@ -25,7 +25,7 @@ class Softmax {
     const double factor =
         call.dim > 0 ? scale * descale_at(call.k_descale, call.k_descale_strides, batch, kv_head) : qv_factor;
     two_parts_ = call.dim > 0 && call.dim_qv > 0 && factor != qv_factor;
-    rewrites_ = two_parts_ || call.softcap > 0 || !(factor > 1e-30);
+    rewrites_ = two_parts_ || call.softcap > 0 || call.alibi_slopes || !(factor > 1e-30);
     const double cap = call.softcap > 0 ? call.softcap : 1;
     factor_ = factor / cap;
     qv_factor_ = qv_factor / cap;
@@ -49,11 +49,18 @@ class Softmax {
     }
   }
 
+  // After `rewrite`. `position` is the query's, counted from the first of these keys.
+  static ATTN_HAL_INLINE void add_alibi(float* scores, int64_t count, float slope, int64_t position) {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Ints ahead = load<Ints>(kLaneNumbers) + static_cast<int32_t>(i - position);
+      store(scores + i, load(scores + i) - __builtin_convertvector(ahead < 0 ? -ahead : ahead, Floats) * slope);
+    }
+  }
+
   static ATTN_HAL_INLINE void apply_mask(float* scores, int64_t count, Span visible) {
     if (visible.begin <= 0 && visible.end >= count) return;
     const int32_t begin = std::clamp<int64_t>(visible.begin, 0, count),
                   end = std::clamp<int64_t>(visible.end, 0, count);
-    static constexpr int32_t kLaneNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const auto hide = [&](int32_t at) {
       const Ints keys = load<Ints>(kLaneNumbers) + at;
       store(scores + at, (Words)(keys - begin) < static_cast<uint32_t>(std::max(end - begin, 0)) ? load(scores + at)
@@ -77,6 +84,7 @@ class Softmax {
   }
 
  private:
+  static constexpr int32_t kLaneNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   static constexpr float kLargestSum = 256;  // Of one lane's p in one tile.
 
   // Raises `row_max` to the highest of these scores, and scales down what the row has summed so far.
