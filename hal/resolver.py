@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attn_hal.hal import registry
+from attn_hal.hal import profile, registry
 from attn_hal.hal.errors import UnsupportedError, format_refusals, warn_caller
 from attn_hal.hal.ops import Signature
 from attn_hal.hal.policy import Choice, Policy
@@ -83,7 +83,8 @@ def _order(signature: Signature) -> list[str]:
     if device_info(signature.device).family == "sm90":  # Our kernels are tuned there.
         order.remove("flashinfer")
         order.insert(order.index("triton") + 1, "flashinfer")
-    return order
+    fastest = profile.for_layer(signature).providers.get(profile.phase_of(signature), ())
+    return list(dict.fromkeys([*(name for name in fastest if name in order), *order]))
 
 
 def _bind(name: str, signature: Signature) -> Kernel | Planner:
@@ -97,6 +98,7 @@ def _bind(name: str, signature: Signature) -> Kernel | Planner:
 
 def _answers(signature: Signature, policy: Policy) -> Iterator[tuple[str, list[str], Kernel | Planner | None]]:
     """Each provider in order, with its refusals. A plug-in is bound here, so that it is passed over if that fails."""
+    profile.of_device(signature.device)  # A damaged one is an error whoever serves.
     named = policy.named(signature.op)
     for name in named or _order(signature):
         reasons, bound = [DISABLED] if name in policy.disabled else refusals_of(name, signature, bool(named)), None

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 
 import torch
 
@@ -26,6 +27,7 @@ class Settings:
     check: bool = False
     batch_invariant: bool = False
     no_shortcut: bool = False
+    profile: Path | None = None
     ordinary_inputs: bool | None = None  # None leaves it to the engine.
 
 
@@ -58,6 +60,7 @@ def parse(environment: Mapping[str, str]) -> Settings:
     def switch(variable: str) -> bool:
         return _SWITCHES[choice(variable, _SWITCHES) or "0"]
 
+    profile = environment.get("ATTN_HAL_PROFILE", "").strip()
     return Settings(
         providers=names("ATTN_HAL_PROVIDERS"),
         mla_providers=names("ATTN_HAL_MLA_PROVIDERS"),
@@ -68,6 +71,7 @@ def parse(environment: Mapping[str, str]) -> Settings:
         check=switch("ATTN_HAL_CHECK"),
         batch_invariant=switch("ATTN_HAL_BATCH_INVARIANT"),
         no_shortcut=switch("ATTN_HAL_NO_SHORTCUT"),
+        profile=Path(profile).expanduser().absolute() if profile else None,
         ordinary_inputs=switch("ATTN_HAL_ORDINARY_INPUTS") if names("ATTN_HAL_ORDINARY_INPUTS") else None,
     )
 

@@ -44,7 +44,7 @@ MACHINES = {
 
 def forget():
     """Drop all that the library has learnt of its process, as if it had just been imported."""
-    caches = settings, detect.probe, packages._load, policy._policy, real_builds._open
+    caches = settings, detect.probe, packages._load, policy._policy, profile.read, profile.of_device, real_builds._open
     for cache in (*caches, registry.load, registry.default_order, registry._plug_ins):
         cache.cache_clear()
     default = policy.current.get()

@@ -14,8 +14,9 @@ from attn_hal.hal.resolver import obstacle_of
 
 def pick_device(name: str | None) -> torch.device:
     """The named device, or else the first GPU, or else the CPU."""
+    default = next((kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available()), "cpu")
     try:
-        device = torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        device = torch.empty(0, device=name or default).device
         getattr(torch, device.type).synchronize(device)
     except (AssertionError, AttributeError, ImportError, RuntimeError) as error:
         raise ValueError(f"device {name!r} can't be used: {str(error).splitlines()[0]}") from None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from attn_hal.bench.suite import read_json
+from attn_hal.hal.files import read_json
 
 
 @dataclass

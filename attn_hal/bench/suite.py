@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_hal.bench.workload import CALLS, DTYPES, LATENT_CALLS, SPARSE_CALLS, Workload
+from attn_hal.hal.files import read_json
 
 BUILT_IN = ("standard", "traffic", "extra")
 _FIELDS = [field.name for field in dataclasses.fields(Workload)] + ["q16"]
@@ -33,23 +34,6 @@ _ONLY_FOR = {
     "softcap": ("kvcache", "varlen"),
     "dtype": ("kvcache", "varlen", "mla"),
 }
-
-
-def read_json(path: Path) -> Any:
-    """In any Unicode encoding. A key given twice is an error, since either value may be the one meant."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise ValueError(f"the key {repeated[0]!r} appears twice in one object")
-        return dict(pairs)
-
-    try:
-        return json.loads(path.read_bytes(), object_pairs_hook=unique)
-    except OSError as error:
-        raise ValueError(f"{path} can't be read: {error.strerror}") from None
-    except (RecursionError, ValueError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
 def suite_path(suite: str | Path) -> Path:

@@ -12,6 +12,7 @@ _SUMMARIES = {
     "doctor": "Show the devices, the providers, and who serves each typical call.",
     "check": "Check this machine's providers against a float64 oracle.",
     "bench": "Time every usable provider beside its peers.",
+    "tune": "Measure one model on this chip, and write a profile of what is fastest.",
     "run": "Run a command with attn-hal in place of its attention packages.",
 }
 # `run` leaves the rest of the line to the command that it starts.

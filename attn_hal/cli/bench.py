@@ -13,10 +13,12 @@ from attn_hal.bench import Contender, Workload, baselines, load_suite, measure_r
 from attn_hal.bench.chart import check_chart_path, draw_chart
 from attn_hal.bench.compiling import compile_ahead
 from attn_hal.bench.machine import hardware_name, pick_device, usable_providers, versions
+from attn_hal.bench.model import model_workloads
 from attn_hal.bench.random_batches import random_batches
 from attn_hal.bench.results import Cell, Report, Row
 from attn_hal.bench.suite import select, suite_path
 from attn_hal.bench.table import print_table
+from attn_hal.cli.options import Model, PageSize, Ranks, require_model
 from attn_hal.hal import registry
 from attn_hal.hal.policy import current
 from attn_hal.hal.settings import require_known, split_names
@@ -41,12 +43,18 @@ def bench(
     chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw a chart here (.svg, .png, .pdf).")] = None,
     random: Annotated[int | None, typer.Option(min=1, help="Draw this many serving batches, for a suite.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Of --random. Default: 0.")] = None,
+    model: Model = None,
+    ranks: Ranks = None,
+    page_size: PageSize = None,
 ) -> None:
     """Time every usable provider beside its peers, after checking that their outputs agree."""
     try:
         _check_outputs({"--suite": suite_path(suite), "--load": load}, {"--save": save, "--chart": chart})
         if random and suite != "standard":
             raise ValueError("--random draws its own rows, so it takes no --suite")
+        require_model(model, ranks, page_size)
+        if model and (random or load or suite != "standard"):
+            raise ValueError("--model has its own rows, so it takes no --suite, --random or --load")
         if seed is not None and not random:
             raise ValueError("--seed has no meaning without --random")
         if chart:
@@ -59,7 +67,10 @@ def bench(
             where = pick_device(device)
             patterns = [part.strip() for row in rows or () for part in row.split(",")]
             kind = "cpu" if where.type == "cpu" else "gpu"
-            listed = random_batches(random, seed or 0, kind) if random else load_suite(suite, kind)
+            if model:
+                listed = model_workloads(model, ranks or 1, page_size or 1, kind)
+            else:
+                listed = random_batches(random, seed or 0, kind) if random else load_suite(suite, kind)
             workloads = select(listed, patterns, kind)
             names = split_names(providers or ()) or usable_providers(where)
             require_known("--providers", tuple(names), registry.default_order())

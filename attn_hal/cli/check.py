@@ -15,8 +15,9 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Table
 
+from attn_hal.bench.model import model_cases
 from attn_hal.cli.check_worker import outcomes
-from attn_hal.cli.options import AsJson, Devices, pick_devices, usage_errors
+from attn_hal.cli.options import AsJson, Devices, Model, PageSize, Ranks, pick_devices, require_model, usage_errors
 from attn_hal.conformance import CASES, Case
 from attn_hal.hal import registry
 from attn_hal.hal.resolver import DISABLED, obstacle_of
@@ -54,6 +55,9 @@ def check(
     ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Give the reason for each refusal.")] = False,
     as_json: AsJson = False,
+    model: Model = None,
+    ranks: Ranks = None,
+    page_size: PageSize = None,
 ) -> None:
     """Check this machine's providers against a float64 oracle.
 
@@ -62,7 +66,8 @@ def check(
     with usage_errors():
         asked = split_names(providers or ())
         require_known("--provider", asked, registry.names())
-        cases = _pick_cases(patterns)
+        require_model(model, ranks, page_size)
+        cases = _pick_cases(patterns, model_cases(model, ranks or 1, page_size or 1) if model else CASES)
         targets, skipped = _targets(asked, pick_devices(devices))
     results = _run(targets, cases, jobs)
     idle = [name for name in asked if all(each.status == "refused" for each in results if each.provider == name)]
@@ -76,17 +81,17 @@ def check(
     raise typer.Exit(0 if ok else 1)
 
 
-def _pick_cases(texts: list[str] | None) -> list[Case]:
+def _pick_cases(texts: list[str] | None, offered: Sequence[Case]) -> list[Case]:
     patterns = [pattern for text in texts or () for pattern in text.lower().replace(",", " ").split()] or ["*"]
 
     def matches(case: Case, pattern: str) -> bool:
         return pattern == case.feature or fnmatch.fnmatchcase(case.name, pattern)
 
     for pattern in patterns:
-        if not any(matches(case, pattern) for case in CASES):
-            features = ", ".join(dict.fromkeys(case.feature for case in CASES))
+        if not any(matches(case, pattern) for case in offered):
+            features = ", ".join(dict.fromkeys(case.feature for case in offered))
             raise ValueError(f"--cases has {pattern!r}, expected a case's name, a pattern, or one of: {features}")
-    return [case for case in CASES if any(matches(case, pattern) for pattern in patterns)]
+    return [case for case in offered if any(matches(case, pattern) for pattern in patterns)]
 
 
 def _targets(asked: Sequence[str], devices: Sequence[torch.device]) -> tuple[list[Target], dict[str, str]]:

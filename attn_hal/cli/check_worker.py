@@ -4,6 +4,7 @@ import dataclasses
 import faulthandler
 import json
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from attn_hal.conformance import CASES, Attention, Case, Outcome, run_case
+from attn_hal.conformance import Attention, Case, Outcome, run_case
 from attn_hal.hal.ops import Feature
 from attn_hal.hal.policy import use
 from attn_hal.hal.provider import NEEDS_ORDINARY_INPUTS
@@ -31,9 +32,11 @@ def outcomes(
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
     while waiting:
-        command = [sys.executable, "-m", __name__, provider, str(device), *(case.name for case in waiting)]
-        with tempfile.TemporaryFile() as log:
-            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment) as child:
+        command = [sys.executable, "-m", __name__, provider, str(device)]
+        with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as given:
+            pickle.dump(waiting, given)
+            given.seek(0)
+            with subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=log, env=environment) as child:
                 assert child.stdout is not None
                 retired = False
                 for line in child.stdout:
@@ -74,11 +77,10 @@ def _spoils_process(outcome: Outcome) -> bool:
     return outcome.status == "WRONG" and outcome.detail.startswith("raised") and " error" in outcome.detail
 
 
-def _serve(provider: str, device: str, *names: str) -> None:
-    cases = {case.name: case for case in CASES}
-    for name in names:
+def _serve(provider: str, device: str) -> None:
+    for case in pickle.load(sys.stdin.buffer):
         faulthandler.dump_traceback_later(_CASE_SECONDS, exit=True)
-        outcome = judge(cases[name], provider, device)
+        outcome = judge(case, provider, device)
         # On a line of its own, whatever a vendor has printed.
         print(f"\n{_MARK.decode()}{json.dumps(outcome)}", flush=True)
         if _spoils_process(outcome):

@@ -13,7 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 import attn_hal
-from attn_hal.cli.options import AsJson, Devices, pick_devices, usage_errors
+from attn_hal.bench.model import model_cases
+from attn_hal.cli.options import AsJson, Devices, Model, PageSize, Ranks, pick_devices, require_model, usage_errors
 from attn_hal.conformance import Merge, cases
 from attn_hal.detect import visible_devices
 from attn_hal.hal import registry
@@ -42,10 +43,19 @@ _TYPICAL_CALLS: dict[str, cases.Spec] = {
 _READY = "ready"
 
 
-def doctor(devices: Devices = None, as_json: AsJson = False) -> None:
+def doctor(
+    devices: Devices = None,
+    as_json: AsJson = False,
+    model: Model = None,
+    ranks: Ranks = None,
+    page_size: PageSize = None,
+) -> None:
     """Show the devices, each provider's version and state, who serves each typical call, and why the others don't."""
     with usage_errors():
-        examined = pick_devices(devices)
+        examined, specs = pick_devices(devices), _TYPICAL_CALLS
+        require_model(model, ranks, page_size)
+        if model:
+            specs = {case.name: case.spec for case in model_cases(model, ranks or 1, page_size or 1)}
     report = {
         "versions": {
             "attn_hal": attn_hal.__version__,
@@ -55,7 +65,7 @@ def doctor(devices: Devices = None, as_json: AsJson = False) -> None:
         "settings": {name: value for name, value in sorted(os.environ.items()) if name.startswith("ATTN_HAL_")},
         "notes": _notes(),
         "shortcut": reason if isinstance(reason := load_fastpath(), str) else _READY,
-        "devices": [_describe(device) | _examine(device) if device in examined else _describe(device)
+        "devices": [_describe(device) | _examine(device, specs) if device in examined else _describe(device)
                     for device in (examined if devices else visible_devices())],
     }  # fmt: skip
     if as_json:
@@ -79,9 +89,9 @@ def _describe(device: torch.device) -> dict[str, Any]:
     return {"device": str(device), **asdict(replace(info, fp8_dtypes=())), "fp8_dtypes": fp8, "family": info.family}
 
 
-def _examine(device: torch.device) -> dict[str, Any]:
+def _examine(device: torch.device, specs: dict[str, cases.Spec]) -> dict[str, Any]:
     calls = {}
-    for label, spec in _TYPICAL_CALLS.items():
+    for label, spec in specs.items():
         call = spec.build(device)
         explanation = explain(call.callable, **call.arguments)
         calls[label] = {"provider": explanation.provider, "refusals": explanation.refusals}

@@ -3,7 +3,7 @@
 Shapes choose no more than the kernel. How the work is shared out follows from the real lengths, on the device.
 """
 
-from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Schedule, Sizes
+from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Schedule, Sizes, Tile
 from attn_hal.fallbacks.triton.common.queue import TABLES
 from attn_hal.fallbacks.triton.config import ceil_div, padded
 from attn_hal.fallbacks.triton.cuda_launch import DESCRIPTORS_AT
@@ -39,6 +39,11 @@ class AttentionPlanner(Planner):
 
     def warm(self, request: Request) -> None:
         self._kernels.load_all()
+
+    def portable_tiles(self, request: Request) -> dict[str, Tile]:
+        """On a new planner, those that this request runs on."""
+        self.plan(request)
+        return self._kernels.portable_tiles()
 
     def _most_rows_on_line(self) -> int:
         variants = self._kernels.variants

@@ -1,6 +1,6 @@
 """The few compiled kernels that serve one signature, whatever the lengths and the batch size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -13,6 +13,7 @@ from attn_hal.fallbacks.triton.portable.combine import combine_splits
 from attn_hal.fallbacks.triton.portable.plan_queues import plan_queues
 from attn_hal.fallbacks.triton.program import Launch, Program, compile_program, load_program
 from attn_hal.fallbacks.triton.target import Target
+from attn_hal.hal import profile
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.ops import Feature, Op, Signature
 
@@ -66,10 +67,9 @@ def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[
         return combine_splits, tiles.combine_tile(signature, variant is Variant.COMBINE_DEEP)
     if choice := _hopper_choice(variant, signature, target):
         return choice
-    if variant is Variant.PREFILL:
-        return portable_attention, tiles.prefill_tile(signature, target)
-    tile_for = tiles.few_rows_tile if variant is Variant.FEW_ROWS else tiles.many_rows_tile
-    return portable_attention, tile_for(signature, target)
+    rules = {Variant.PREFILL: tiles.prefill_tile, Variant.FEW_ROWS: tiles.few_rows_tile}
+    tuned: dict[str, Any] = profile.for_layer(signature).tiles.get(variant.name.lower(), {})
+    return portable_attention, replace(rules.get(variant, tiles.many_rows_tile)(signature, target), **tuned)
 
 
 def program_for(variant: Variant, signature: Signature, target: Target) -> Program:
@@ -106,6 +106,11 @@ class Kernels(dict[Variant, LoadedKernel]):
         loaded, tile = load_program(program, self._target, cluster), program.arguments[2].tile
         capacity = self._target.num_sms * min(loaded.resident, tile.resident)
         return LoadedKernel(loaded.launch, tile, capacity, loaded.descriptor_bytes)
+
+    def portable_tiles(self) -> dict[str, Tile]:
+        """The tiles of the portable attention kernels loaded so far, under their names in a profile."""
+        functions = {variant: _preferred(variant, self._signature, self._target)[0] for variant in self}
+        return {each.name.lower(): self[each].tile for each in self if functions[each] is portable_attention}
 
     def load_all(self) -> None:
         side_by_side(self.__getitem__, self.variants)

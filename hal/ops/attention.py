@@ -404,6 +404,7 @@ def _layout(request: Request) -> dict[str, Any]:
     descales = request.q_descale, request.k_descale, request.v_descale
     return {
         "single_query": queries is not None and bool(queries <= 1),
+        "few_queries": queries is not None and bool(queries <= 16),
         "aligned": aligned,
         "contiguous_kv": contiguous,
         "narrow_table": table is not None and table_row_capacity(table) > table.shape[1],

@@ -1,6 +1,7 @@
 """The facts about a call on which a provider decides. They hold no lengths and no tensor values."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
@@ -63,12 +64,16 @@ class Signature:
     empty_lse: float = -math.inf  # the LSE of a row that sees no key
     sinks_in_lse: bool = True
     single_descales: bool = True  # each descale is one value, perhaps expanded
+    few_queries: bool = False  # as `single_query`, but at most 16: a decode, or the verifying of a draft
     ordinary_inputs: bool = False  # The caller's promise: see docs/providers.md. The resolver fills it in.
 
     def __str__(self) -> str:
+        return f"{self.op.value} on {self.device} ({self.describe(self.features)})"
+
+    def describe(self, features: Iterable["Feature"]) -> str:
         dtypes = "/".join(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in (self.q_dtype, self.kv_dtype)))
         parts = [dtypes, f"heads {self.heads}/{self.kv_heads}", f"head size {self.dim}/{self.dim_v}"]
         if self.page_size is not None:
             parts.append(f"page size {self.page_size}")
-        parts += sorted(feature.value for feature in self.features) + ["num_splits=1"] * self.single_split
-        return f"{self.op.value} on {self.device} ({', '.join(parts)})"
+        parts += sorted(feature.value for feature in features) + ["num_splits=1"] * self.single_split
+        return ", ".join(parts)

@@ -25,8 +25,9 @@ def least_shared_memory(signature: Signature) -> int:
 def _fitted(tile: Tile, signature: Signature, target: Target) -> Tile:
     """The first setting likely to fit, so that few compiles are wasted on finding one."""
     if target.backend == "hip":
-        # A wave is two warps wide, and the pipeliner keeps its stages in registers.
-        tile = replace(tile, warps=max(tile.warps // 2, min(tile.warps, 4)), stages=min(tile.stages, 2))
+        tile = replace(tile, stages=min(tile.stages, 2))  # The pipeliner keeps its stages in registers.
+        if target.warp_size == 64:  # A wave is two warps wide, except on Radeon.
+            tile = replace(tile, warps=max(tile.warps // 2, min(tile.warps, 4)))
     elif target.backend == "xpu":
         # Sub-groups are half a warp wide, and each holds fewer accumulators.
         tile = replace(tile, warps=min(tile.warps * 2, 16), stages=min(tile.stages, 2))
