@@ -60,7 +60,7 @@ def parse(environment: Mapping[str, str]) -> Settings:
     def switch(variable: str) -> bool:
         return _SWITCHES[choice(variable, _SWITCHES) or "0"]
 
-    profile = environment.get("ATTN_HAL_PROFILE", "").strip()
+    profile = environment.get("ATTN_HAL_PROFILE", "").strip(", ")
     return Settings(
         providers=names("ATTN_HAL_PROVIDERS"),
         mla_providers=names("ATTN_HAL_MLA_PROVIDERS"),

@@ -8,7 +8,7 @@ from attn_hal import detect
 from attn_hal.adapters import packages
 from attn_hal.detect.facts import Facts
 from attn_hal.dialects import real_builds
-from attn_hal.hal import policy, registry, resolver
+from attn_hal.hal import policy, profile, registry, resolver
 from attn_hal.hal.settings import VARIABLES, settings
 
 AVX2 = frozenset({"avx2", "fma"})

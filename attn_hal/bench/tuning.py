@@ -22,6 +22,7 @@ from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.hal import profile as profiles
 from attn_hal.hal.dispatch import request_of
 from attn_hal.hal.ops import Signature
+from attn_hal.hal.ops.signature import FEW_QUERIES
 from attn_hal.hal.policy import current, use
 from attn_hal.hal.profile import TILE_VALUES, LayerProfile, Profile
 from attn_hal.hal.provider import Planner
@@ -111,7 +112,8 @@ class Tuner:
         return make_inputs(workload, self._device, copies=1)[0]
 
     def _signature(self, workload: Workload) -> Signature:
-        return request_of(our_call(self._inputs(workload)))[1]
+        signature = request_of(our_call(self._inputs(workload)))[1]
+        return replace(signature, few_queries=max(workload.q_lengths) <= FEW_QUERIES)  # as it will be under the profile
 
     def _compile(self, workloads: Sequence[Workload], contenders: Sequence[Contender]) -> None:
         def plan(job: tuple[Contender, Inputs]) -> None:
@@ -131,7 +133,7 @@ class Tuner:
             tiles = {}
             with suppress(Exception):  # The ranking reports it.
                 provider("triton").bind(inputs := self._inputs(workload))
-                request = request_of(our_call(inputs))[0]
+                request: Any = request_of(our_call(inputs))[0]
                 tiles = AttentionPlanner(signature, target_of(self._device)).portable_tiles(request)
             for name, tile in tiles.items():
                 fields = {key: getattr(tile, key) for key in TILE_VALUES}

@@ -25,7 +25,8 @@ from attn_hal.hal.ops.declaration import (
     Shape,
     Text,
 )
-from attn_hal.hal.ops.signature import FLASH_MLA_OPS, Op
+from attn_hal.hal.ops.signature import FEW_QUERIES, FLASH_MLA_OPS, Op
+from attn_hal.hal.settings import settings
 from attn_hal.hal.tensors import FLOAT_DTYPES, FP8_DTYPES, is_aligned, span, table_row_capacity
 
 MAX_SEQUENCES = 2**24
@@ -404,7 +405,7 @@ def _layout(request: Request) -> dict[str, Any]:
     descales = request.q_descale, request.k_descale, request.v_descale
     return {
         "single_query": queries is not None and bool(queries <= 1),
-        "few_queries": queries is not None and bool(queries <= 16),
+        "few_queries": queries is not None and settings().profile is not None and bool(queries <= FEW_QUERIES),
         "aligned": aligned,
         "contiguous_kv": contiguous,
         "narrow_table": table is not None and table_row_capacity(table) > table.shape[1],

@@ -27,6 +27,7 @@ class Op(str, Enum):
     __hash__ = str.__hash__  # Enum's own is written in Python, and every call is hashed.
 
 
+FEW_QUERIES = 16  # the longest draft that is taken for one
 FLASH_ATTN_OPS = frozenset({Op.KVCACHE, Op.VARLEN})
 SPARSE_OPS = frozenset({Op.SPARSE_DECODE, Op.SPARSE_PREFILL})
 FLASH_MLA_OPS = SPARSE_OPS | {Op.MLA}
@@ -64,7 +65,7 @@ class Signature:
     empty_lse: float = -math.inf  # the LSE of a row that sees no key
     sinks_in_lse: bool = True
     single_descales: bool = True  # each descale is one value, perhaps expanded
-    few_queries: bool = False  # as `single_query`, but at most 16: a decode, or the verifying of a draft
+    few_queries: bool = False  # as `single_query`, but at most FEW_QUERIES. Only a profile makes it True.
     ordinary_inputs: bool = False  # The caller's promise: see docs/providers.md. The resolver fills it in.
 
     def __str__(self) -> str:

@@ -97,7 +97,7 @@ def provider_of(spec, **arguments):
 
 def use_profile(process, tmp_path, **changes):  # noqa: F811
     path = tmp_path / "Profile.json"
-    layer = LayerProfile({"decode": ["gone", "flash_mla", "torch"]})
+    layer = LayerProfile({"decode": ["gone", "flash_mla", "torch"], "verify": ["torch"]})
     replace(Profile.empty(CPU), layers={LAYER: layer}).write(path)
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     process.set(PROFILE=str(path))
@@ -106,7 +106,7 @@ def use_profile(process, tmp_path, **changes):  # noqa: F811
 
 def test_a_profile_steers_only_its_own_layer_and_phase(process, tmp_path):  # noqa: F811
     use_profile(process, tmp_path)
-    assert provider_of(DECODE) == "torch"
+    assert provider_of(DECODE) == provider_of(replace(EXTEND, q_lens=(16, 1, 2))) == "torch"
     others = provider_of(EXTEND), provider_of(replace(DECODE, dim=128)), provider_of(DECODE, num_splits=1)
     assert others == ("native",) * 3
     with attn_hal.use("native", "torch"):

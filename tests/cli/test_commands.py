@@ -61,7 +61,7 @@ def test_doctor_as_json(process):
     assert device["providers"]["ipex"]["state"] == "disabled by ATTN_HAL_DISABLE"
     assert device["calls"]["extend"] == {
         "provider": "vllm",
-        "refusals": {"flash_mla": ["has no flash_attn_with_kvcache"]},
+        "refusals": {"flash_mla": ["has no flash_attn_with_kvcache"], "aiter": ["not installed"]},
     }
     assert "the cache is torch.float8_e4m3fn" in device["calls"]["decode, FP8 cache"]["refusals"]["vllm"][0]
     assert "ATTN_HAL_PROVIDER is not one of the library's settings" in report["notes"]
