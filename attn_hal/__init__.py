@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attn_hal import flash_attn, flash_mla
+    from attn_hal import flash_attn, flash_mla, indexer
     from attn_hal.distributed import merge_across_ranks
     from attn_hal.engines.install import install
     from attn_hal.hal.dispatch import explain
@@ -23,6 +23,7 @@ __all__ = [
     "explain",
     "flash_attn",
     "flash_mla",
+    "indexer",
     "install",
     "merge_across_ranks",
     "merge_state",
@@ -31,7 +32,7 @@ __all__ = [
     "warmup",
 ]
 
-_SUBMODULES = ("flash_attn", "flash_attn_2", "flash_attn_3", "flash_mla", "transformers")
+_SUBMODULES = ("flash_attn", "flash_attn_2", "flash_attn_3", "flash_mla", "indexer", "transformers")
 # No submodule may share a name with one of these: importing it would take that name's place.
 _HOMES = {
     "UnsupportedError": "hal.errors",

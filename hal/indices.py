@@ -12,7 +12,8 @@ from torch import Tensor
 
 from attn_hal.hal.ops import OPERATIONS, SPARSE_OPS, Request
 from attn_hal.hal.ops.attention import MAX_LENGTH
-from attn_hal.hal.tensors import extent, table_row_capacity
+from attn_hal.hal.ranges import IndexerRequest, check_ranges
+from attn_hal.hal.tensors import extent, table_entries, table_row_capacity
 
 
 class Span(NamedTuple):
@@ -33,12 +34,14 @@ class Span(NamedTuple):
         return self.k_start + self.k_len - self.new_len
 
 
-def check_indices(request: Request) -> None:
+def check_indices(request: Request | IndexerRequest) -> None:
     """Raise ValueError, naming the argument, if the request would reach outside a tensor.
 
     Table entries that hold no visible or appended key are not checked: engines free the pages behind a window.
     """
-    if request.op not in SPARSE_OPS and request.query.device.type != "meta":
+    if isinstance(request, IndexerRequest):
+        check_ranges(request)
+    elif request.op not in SPARSE_OPS and request.query.device.type != "meta":
         checked_spans(request)
 
 
@@ -83,12 +86,6 @@ def first_visible(request: Request, span: Span) -> int:
         ranges = request.mm_prefix_range[span.batch].tolist()
         low = min([low, *(max(first, reach, 0) for first, last in ranges if last >= position)])
     return low
-
-
-def table_entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """`table[rows, columns]`, where columns may pass the end of a narrow view."""
-    entries = extent(table)
-    return table.as_strided((entries,), (1,))[(rows * table.stride(0) + columns).clamp_(max=entries - 1)]
 
 
 def _name(request: Request, field: str) -> str:

@@ -11,17 +11,20 @@ from attn_hal.fallbacks.reference import full_precision
 from attn_hal.fallbacks.reference.append import after_append, appended_tokens
 from attn_hal.fallbacks.reference.cache import gather
 from attn_hal.fallbacks.reference.dense import attend_tile
+from attn_hal.fallbacks.reference.indexer import fill_logits, fill_topk
 from attn_hal.fallbacks.reference.merge import merge
 from attn_hal.fallbacks.reference.sparse import attend_sparse
 from attn_hal.hal.devices import is_capturing
 from attn_hal.hal.indices import Span, checked_spans
-from attn_hal.hal.ops import OPERATIONS, SPARSE_OPS, MergeRequest, Op, Request, Signature
+from attn_hal.hal.ops import OPERATIONS, SPARSE_OPS, LogitsRequest, MergeRequest, Op, Request, Signature, TopkRequest
 from attn_hal.hal.ops.attention import MAX_LENGTH
 from attn_hal.hal.provider import Kernel
+from attn_hal.hal.ranges import IndexerRequest, check_ranges
 from attn_hal.hal.tensors import FP8_DTYPES, last_row_capacity
 
 _RANDOM_SAMPLES = 2
 _KEY_BLOCK = 4096
+_EXTRA_ROWS = ("extra_indices", "extra_topk_length")
 # Well above what rounding gives, since a false alarm stops a server. The first is relative, in L2 over a sample.
 _ERRORS = {False: (3e-2, 2e-2), True: (1.5e-1, 1e-1)}  # (values, LSE), by whether FP8 rounding is involved
 _random = random.Random(0)  # Our own, so that checking never changes what the engine samples.
@@ -39,7 +42,7 @@ def checking(kernel: Kernel, provider: str, signature: Signature) -> Kernel:
     """The kernel, raising ValueError on a bad index and RuntimeError on a wrong result. It reads on the host."""
     device, context = signature.device, f"{provider} serving {signature}"
 
-    def checked(request: Request | MergeRequest) -> tuple[Any, ...]:
+    def checked(request: Request | MergeRequest | IndexerRequest) -> tuple[Any, ...]:
         if device.type == "meta":
             return kernel(request)
         if is_capturing(device):
@@ -47,9 +50,17 @@ def checking(kernel: Kernel, provider: str, signature: Signature) -> Kernel:
                 _assert_table_holds_lengths(request)
             return kernel(request)
         try:
-            spans = [] if isinstance(request, MergeRequest) or request.op in SPARSE_OPS else checked_spans(request)
+            if isinstance(request, IndexerRequest):
+                check_ranges(request)
+            spans = checked_spans(request) if isinstance(request, Request) and request.op not in SPARSE_OPS else []
         except ValueError as error:
             raise ValueError(f"{error}\nATTN_HAL_CHECK found this before {context}") from None
+        if isinstance(request, IndexerRequest):
+            results = kernel(request)
+            with full_precision(device):
+                if problem := _indexer_difference(request, results[0]):
+                    raise RuntimeError(f"ATTN_HAL_CHECK: wrong result from {context}: {problem}")
+            return results
         inputs = _kept(request)
         results = kernel(request)
         with full_precision(device):
@@ -113,11 +124,26 @@ def _dense_samples(request: Request, spans: list[Span], results: Sequence[Any]) 
 def _sparse_samples(request: Request, results: Sequence[Any]) -> Iterator[_Sample]:
     names = ("output", "max_logits", "LSE") if request.op is Op.SPARSE_PREFILL else ("output", "LSE")
     for row in _random.sample(range(request.batch), min(request.batch, _RANDOM_SAMPLES + 1)):
-        fields = {name: getattr(request, name) for name in ("q", "indices", "topk_length")}
+        fields = {name: getattr(request, name) for name in ("q", "indices", "topk_length", *_EXTRA_ROWS)}
         alone = {name: tensor[row : row + 1] for name, tensor in fields.items() if tensor is not None}
         right = attend_sparse(request._replace(**alone))
         for name, found, expected in zip(names, results, right, strict=True):
             yield _Sample(f"{name} for row {row}", found[row], expected[0], name != "output", right[-1])
+
+
+def _indexer_difference(request: IndexerRequest, found: Tensor) -> str | None:
+    """A few rows are worked out again, with the others emptied."""
+    rows = _random.sample(range(len(found)), min(len(found), _RANDOM_SAMPLES + 1))
+    sampled = torch.zeros(len(found), dtype=torch.bool, device=found.device)
+    sampled[rows] = True
+    if isinstance(request, LogitsRequest):
+        right = torch.full_like(found, torch.nan)
+        fill_logits(request._replace(ends=request.ends * sampled.view(request.ends.shape), logits=right))
+        return _difference(_Sample("logits", found[rows], right[rows]), *_ERRORS[False])
+    assert isinstance(request, TopkRequest)
+    right = torch.empty_like(found)
+    fill_topk(request._replace(lengths=request.lengths * sampled, out=right))
+    return next((f"row {row} is not torch's" for row in rows if not torch.equal(found[row], right[row])), None)
 
 
 def _difference(sample: _Sample, relative: float, absolute: float) -> str | None:

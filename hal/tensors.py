@@ -47,3 +47,9 @@ def table_row_capacity(table: Tensor) -> int:
 def last_row_capacity(table: Tensor) -> int:
     """`table_row_capacity` for the last row, which the end of the storage may cut."""
     return min(table_row_capacity(table), extent(table) - (table.shape[0] - 1) * table.stride(0))
+
+
+def table_entries(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """`table[rows, columns]`, where columns may pass the end of a narrow view."""
+    entries = extent(table)
+    return table.as_strided((entries,), (1,))[(rows * table.stride(0) + columns).clamp_(max=entries - 1)]

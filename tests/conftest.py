@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attn_hal
-from attn_hal.conformance import Merge
+from attn_hal.conformance import Logits, Merge, Topk
 from attn_hal.detect import probe
 from attn_hal.hal import registry
 from attn_hal.hal.fastpath.extension import load as load_fastpath
@@ -35,7 +35,9 @@ class Target:
 
     def promises(self, spec):
         """Whether refusing the call that this conformance spec describes would be a fault."""
-        if self.provider != "triton" or isinstance(spec, Merge):
+        if isinstance(spec, Logits) and spec.fp4:
+            return self.provider == "torch"
+        if self.provider != "triton" or isinstance(spec, Merge | Logits | Topk):
             return self.provider in OWN_PROVIDERS
         return spec.dtype != torch.float32 and (spec.cache_dtype, spec.layout) != (torch.uint8, "unaligned")
 

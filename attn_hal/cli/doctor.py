@@ -15,7 +15,7 @@ from rich.text import Text
 import attn_hal
 from attn_hal.bench.model import model_cases
 from attn_hal.cli.options import AsJson, Devices, Model, PageSize, Ranks, pick_devices, require_model, usage_errors
-from attn_hal.conformance import Merge, cases
+from attn_hal.conformance import Merge, Topk, cases
 from attn_hal.detect import visible_devices
 from attn_hal.hal import registry
 from attn_hal.hal.dispatch import explain
@@ -38,6 +38,9 @@ _TYPICAL_CALLS: dict[str, cases.Spec] = {
     "MLA decode, FP8 cache": replace(cases.LATENT, cache_dtype=torch.float8_e4m3fn, descales="k"),
     "sparse decode": cases.SPARSE_DECODE,
     "sparse prefill": cases.SPARSE_PREFILL,
+    "sparse decode, V4": cases.V4_DECODE,
+    "indexer logits": cases.PAGED_LOGITS,
+    "top-k": Topk(),
     "merge": Merge(),
 }
 _READY = "ready"

@@ -8,6 +8,7 @@ import torch
 from attn_hal.conformance.attention import Attention
 from attn_hal.conformance.call import Call
 from attn_hal.conformance.cases import CASES, Case
+from attn_hal.conformance.indexer import Logits, Topk
 from attn_hal.conformance.judge import WrongAnswer, compare, verify
 from attn_hal.conformance.merge import Merge
 from attn_hal.conformance.sparse import Sparse
@@ -19,9 +20,11 @@ __all__ = [
     "Attention",
     "Call",
     "Case",
+    "Logits",
     "Merge",
     "Outcome",
     "Sparse",
+    "Topk",
     "WrongAnswer",
     "compare",
     "run_case",

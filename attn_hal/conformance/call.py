@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from attn_hal import flash_attn, flash_mla, merge
+from attn_hal import flash_attn, flash_mla, indexer, merge
 
 # fused: a slice of a wider buffer. head_major: heads outside tokens. unaligned: no row starts on 16 bytes by design.
 Layout = Literal["contiguous", "fused", "head_major", "unaligned"]
@@ -24,7 +24,7 @@ class Call:
 
     @property
     def callable(self) -> Callable[..., Any]:
-        module = next(module for module in (flash_attn, flash_mla, merge) if hasattr(module, self.function))
+        module = next(module for module in (flash_attn, flash_mla, indexer, merge) if hasattr(module, self.function))
         function: Callable[..., Any] = getattr(module, self.function)
         return function
 
@@ -41,6 +41,8 @@ class Call:
         copies: dict[int, torch.UntypedStorage] = {}
 
         def twin(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(twin, value))
             if not isinstance(value, Tensor):
                 return value
             storage = value.untyped_storage()

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from attn_hal.conformance.attention import MLA, MLA_FP8, MLA_QUANTIZATION, VARLEN, Attention
+from attn_hal.conformance.indexer import Logits, Topk
 from attn_hal.conformance.merge import Merge
 from attn_hal.conformance.sparse import Sparse
 
-Spec = Attention | Sparse | Merge
+Spec = Attention | Sparse | Merge | Logits | Topk
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Case:
 _BF16, _FP16, _FP32, _E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 _OTHER_FP8 = {"e5m2": torch.float8_e5m2, "e4m3fnuz": torch.float8_e4m3fnuz, "e5m2fnuz": torch.float8_e5m2fnuz}
 
+V4_DECODE = Sparse(dim=512, cache_dtype=torch.uint8, kv_format="V4", heads=8, topk=40, extra_topk=70)
+PAGED_LOGITS = Logits(page_size=64)
 DECODE = Attention()
 EXTEND = Attention(q_lens=(5, 1, 70))
 PREFILL = Attention(VARLEN, (70, 1, 9), (70, 1, 9), page_size=None, lengths="implied")
@@ -184,6 +187,38 @@ def _mla() -> Iterator[Case]:
     yield _case("sparse-prefill", "odd-sizes", SPARSE_PREFILL, heads=5, topk=37)
 
 
+def _v4() -> Iterator[Case]:
+    yield _case("v4", "two-caches", V4_DECODE, queries=2, sinks=True, topk_length=True, layout="fused", out=True)
+    yield _case("v4", "window-only", V4_DECODE, heads=64, topk=128, extra_topk=None)
+    yield _case("v4", "unaligned", V4_DECODE, page_size=3, extra_page_size=1, layout="unaligned")
+    yield _case("v4", "fp16", V4_DECODE, dtype=_FP16)
+    yield _case("v4", "plain-caches", V4_DECODE, cache_dtype=None)
+    yield _case("v4", "656-bytes", V4_DECODE, kv_format="V32", dim=576)
+    yield _case("v4", "no-rope", V4_DECODE, kv_format="V32_NO_ROPE")
+    yield _case("v4", "v41-and-fp4", V4_DECODE, kv_format="V41", extra_format="V41_FP4")
+    yield _case("v4", "v41-and-fp4-legacy", V4_DECODE, kv_format="V41", extra_format="V41_FP4", use_legacy=True)
+    yield _case("v4", "nvfp4", V4_DECODE, kv_format="nvfp4_ds_mla", dim=576, extra_topk=None)
+
+
+def _indexer() -> Iterator[Case]:
+    yield _case("logits", "packed", Logits(), clean=True)
+    yield _case("logits", "relative", Logits(), relative=True, heads=32, layout="fused")
+    yield _case("logits", "later-spelling", Logits(), later_spelling=True, logits_dtype=_BF16, layout="head_major")
+    yield _case("logits", "odd-sizes", Logits(), heads=5, dim=40, layout="unaligned")
+    yield _case("logits", "mxfp4", Logits(), later_spelling=True, fp4=True, heads=32)
+    yield _case("paged-logits", "decode", PAGED_LOGITS)
+    yield _case("paged-logits", "verify", PAGED_LOGITS, queries=3, heads=32, later_spelling=True, layout="fused")
+    yield _case("paged-logits", "last-lengths", PAGED_LOGITS, queries=2, last_lengths_only=True, clean=True)
+    yield _case("paged-logits", "odd-sizes", PAGED_LOGITS, heads=72, dim=20, page_size=3, layout="unaligned")
+    yield _case("paged-logits", "mxfp4", PAGED_LOGITS, later_spelling=True, fp4=True, heads=32)
+    yield _case("topk", "ties", Topk(), lengths=(9000, 0, 2048, 2049), k=2048, scores="ties", row_starts=True)
+    yield _case("topk", "close", Topk(), lengths=(9000, 5000), k=512, scores="close")
+    yield _case("topk", "extreme", Topk(), lengths=(700, 1100, 350, 500), k=333, scores="extreme", layout="unaligned")
+    yield _case("topk", "page-table", Topk(), page_size=64, out=True, layout="fused")
+    yield _case("topk", "row-to-batch", Topk(), page_size=3, row_to_batch=True, row_starts=True)
+    yield _case("topk", "offsets", Topk(), offsets=True, k=1, dtype=_BF16)
+
+
 def _merges() -> Iterator[Case]:
     yield _case("merge", "base-e", Merge())
     yield _case("merge", "base-2", Merge(), base2=True)
@@ -193,4 +228,4 @@ def _merges() -> Iterator[Case]:
     yield _case("merge", "large-lse", Merge(), lse_offset=-1e4)
 
 
-CASES = (*_layouts(), *_sizes(), *_scores(), *_appends(), *_fp8(), *_mla(), *_merges())
+CASES = (*_layouts(), *_sizes(), *_scores(), *_appends(), *_fp8(), *_mla(), *_v4(), *_indexer(), *_merges())

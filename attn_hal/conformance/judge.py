@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attn_hal.conformance import oracle
+from attn_hal.conformance import indexer_oracle, oracle
 from attn_hal.conformance.call import Call
 from attn_hal.conformance.oracle import as_bits
 
@@ -15,6 +15,8 @@ LSE_ERROR = 1e-2
 # A token's relative L2 error. A right kernel has about 0.3% in bfloat16, and 3% where it rounds P to FP8.
 TOKEN_RELATIVE_ERROR = 0.1
 _TOKEN_RELATIVE_ERRORS = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 1e-3}
+# Of a logit's usual size. Hopper sums FP8 products in about 14 bits, and the rest of the arithmetic is float32.
+LOGIT_ERROR = 2e-3
 _OUTPUT_ARGUMENTS = {"out": 0, "v_merged": 0, "s_merged": 1}
 
 
@@ -36,7 +38,12 @@ def verify(call: Call, strict: bool = False) -> tuple[Tensor, ...]:
         if (given := call.arguments.get(name)) is not None:
             _require(results[position] is given, f"{name} is not the tensor returned")
             before.arguments[name].copy_(given)
-    if not call.arguments.keys() & _OUTPUT_ARGUMENTS.keys():
+    if call.function.endswith("logits"):
+        _require(
+            results[0].stride(0) * results[0].itemsize % 1024 == 0 or not results[0].numel(),
+            "the rows of the logits are not padded",
+        )
+    elif not call.arguments.keys() & _OUTPUT_ARGUMENTS.keys():
         _require(results[0].is_contiguous(), "the output is not contiguous")
     require_unchanged(call, before)
     return results
@@ -45,6 +52,8 @@ def verify(call: Call, strict: bool = False) -> tuple[Tensor, ...]:
 def compare(call: Call, results: Sequence[Tensor], strict: bool = False) -> None:
     """Judge results against the oracle's for a call whose caches already hold what it appends."""
     arguments = call.arguments
+    if call.function == "topk" or call.function.endswith("logits"):
+        return _compare_indexer(call, results[0])
     query = next(arguments[name] for name in ("q", "qv", "v_a") if arguments.get(name) is not None)
     fp8 = query.element_size() == 1
     expected = oracle.evaluate(call.function, arguments)
@@ -82,6 +91,18 @@ def compare(call: Call, results: Sequence[Tensor], strict: bool = False) -> None
     _within("the relative L2 error of the token", token_error, torch.zeros_like(token_error), token_error, token_limit)
 
 
+def _compare_indexer(call: Call, result: Tensor) -> None:
+    if call.function == "topk":
+        right, dtype, limit = indexer_oracle.topk(call.arguments), torch.int32, torch.tensor(0)
+    else:
+        (right, sizes), dtype = indexer_oracle.logits(call.arguments), call.arguments.get("logits_dtype", torch.float32)
+        limit = LOGIT_ERROR * sizes + torch.finfo(dtype).eps * right.nan_to_num(0, 0, 0).abs()
+    found, wanted = (tuple(result.shape), result.dtype, result.device), (tuple(right.shape), dtype, right.device)
+    _require(found == wanted, f"the result is {found}, expected {wanted}")
+    error = torch.where((result == right) | right.isnan(), 0, result.double() - right).abs()
+    _within("the result", result, right, error, limit.to(error.device).expand_as(error))
+
+
 def _per_token(error: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """Relative, beyond what underflows. 0 where a token has so few values that all may be near 0 by chance."""
     distance, size = (values.flatten(-2).norm(dim=-1) for values in (error, right))
@@ -92,12 +113,11 @@ def _per_token(error: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
 def require_unchanged(call: Call, before: Call) -> None:
     """Every byte of every argument's storage, beyond the tensor's own elements too, is as in `before`."""
     for name, value in call.arguments.items():
-        if isinstance(value, Tensor):
-            now, then = (
-                tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-                for tensor in (value, before.arguments[name])
-            )
-            _require(torch.equal(now, then), f"{name}, or the memory around it, was modified")
+        pair = value, before.arguments[name]
+        for versions in zip(*pair, strict=True) if isinstance(value, tuple) else [pair]:
+            if isinstance(versions[0], Tensor):
+                now, then = (each.new_empty(0, dtype=torch.uint8).set_(each.untyped_storage()) for each in versions)
+                _require(torch.equal(now, then), f"{name}, or the memory around it, was modified")
 
 
 def _check_append(call: Call, before: Call) -> None:

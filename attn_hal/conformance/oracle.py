@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_hal.conformance import tokens as packed
+
 Arguments = Mapping[str, Any]
 Place = tuple[Any, ...]
 
@@ -56,6 +58,10 @@ def largest_value(function: str, arguments: Arguments) -> float:
         values, descale = arguments.get("v_cache", arguments.get("v")), arguments.get("v_descale")
     else:
         values = _latent(arguments.get("k_cache", arguments.get("kv")), arguments)
+        if arguments.get("extra_k_cache") is not None:
+            values = torch.cat(
+                [values.flatten().float(), _latent(arguments["extra_k_cache"], arguments).flatten().float()]
+            )
         descale = arguments.get("descale_k", arguments.get("k_scale"))
     if values.numel() == 0 or (descale is not None and descale.numel() == 0):
         return 0.0
@@ -214,14 +220,10 @@ def _turned_queries(given: Arguments, q: Tensor, b: int, length: int) -> Tensor:
 
 
 def _latent(cache: Tensor, arguments: Arguments) -> Tensor:
-    """An MLA cache in a float type, whether it holds floats, raw FP8 bytes or 656-byte tokens."""
-    if cache.shape[-1] == 656 and cache.element_size() == 1:
-        latent, scales, rope = (
-            part.contiguous().flatten().clone() for part in as_bits(cache).split([512, 16, 128], -1)
-        )
-        scaled = latent.view(torch.float8_e4m3fn).double().view(-1, 128) * scales.view(torch.float32)[:, None]
-        tokens = torch.cat([scaled.view(-1, 512), rope.view(torch.bfloat16).view(-1, 64).double()], dim=-1)
-        return tokens.view(*cache.shape[:-1], 576)
+    """An MLA cache in a float type, whether it holds floats, raw FP8 bytes or packed tokens."""
+    if cache.shape[-1] != arguments["q"].shape[-1] and (name := packed.name_of(cache, arguments.get("kv_format"))):
+        layout, split = packed.LAYOUTS[name], packed.is_split(name, arguments.get("use_legacy", False))
+        return packed.decode(packed.join_pages(cache, layout) if split else cache, layout)
     if cache.dtype == torch.uint8:
         return cache.view(torch.float8_e5m2 if "e5m2" in arguments["kv_cache_dtype"] else torch.float8_e4m3fn)
     return cache
@@ -246,17 +248,21 @@ def _mla(given: Arguments, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def _sparse(given: Arguments, prefill: bool, dtype: torch.dtype) -> tuple[Tensor, ...]:
     q = (given["q"][:, None] if prefill else given["q"]).double() * _descale(given.get("descale_q"), 0)
-    pool = _latent(given["kv" if prefill else "k_cache"], given).flatten(0, -3)
+    caches = [("kv" if prefill else "k_cache", "indices", "topk_length")]
+    caches += [("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")] * ("extra_k_cache" in given)
+    pools = [(_latent(given[cache], given).flatten(0, -3), indices, lengths) for cache, indices, lengths in caches]
     dim_v, scale = given.get("d_v", given.get("head_dim_v", 512)), given.get("sm_scale", given.get("softmax_scale"))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     out = torch.zeros((*q.shape[:-1], dim_v), dtype=dtype, device=q.device)
     lse, top = out[..., 0].clone(), out[..., 0].clone()
     for b in range(q.shape[0]):
         for i in range(q.shape[1]):
-            chosen = given["indices"][b, i].long()
-            chosen = chosen[: max(int(given["topk_length"][b]), 0)] if "topk_length" in given else chosen
-            k = _take(pool, (chosen[(chosen >= 0) & (chosen < len(pool))],)).double()
-            k = (k * _descale(given.get("descale_k"), 0)).to(dtype)
+            named = []
+            for pool, indices, lengths in pools:
+                chosen = given[indices][b, i].long()
+                chosen = chosen[: max(int(given[lengths][b]), 0)] if lengths in given else chosen
+                named.append(_take(pool, (chosen[(chosen >= 0) & (chosen < len(pool))],)).double())
+            k = (torch.cat(named) * _descale(given.get("descale_k"), 0)).to(dtype)
             sees = torch.ones(1, len(k), dtype=torch.bool, device=q.device)
             results = _attend(q[b, i, None].to(dtype), k, k[..., :dim_v], sees, scale, 0.0, given.get("attn_sink"))
             out[b, i], lse[b, i], top[b, i] = (result[0] for result in results)

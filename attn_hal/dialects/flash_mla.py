@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.errors import UnsupportedError
-from attn_hal.hal.formats import BYTE_DTYPES, V32
+from attn_hal.hal.formats import BYTE_DTYPES, FORMATS, LEGACY, CacheFormat, format_of
 from attn_hal.hal.ops import Op, Request
 from attn_hal.hal.tensors import FLOAT_DTYPES, FP8_DTYPES
 
@@ -97,6 +97,10 @@ def flash_mla_with_kvcache(
     out: Tensor | None = None,
     kv_format: str | None = None,
     enable_batch_invariant: bool = False,
+    use_legacy: bool = False,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
     **extra: Any,
 ) -> tuple[Tensor, Tensor]:
     """Attend to a paged latent cache whose first `head_dim_v` columns are V, or with `indices` to chosen slots of it.
@@ -105,10 +109,14 @@ def flash_mla_with_kvcache(
     """
     if more or type(descale_q) is bool or (descale_q is None and descale_k is not None and _is_int32(descale_k)):
         named = _in_deepseeks_order(descale_q, descale_k, is_fp8_kvcache, indices, *more)
-        keywords = {"attn_sink": attn_sink, "topk_length": topk_length, "out": out, "kv_format": kv_format}
+        keywords = {
+            "attn_sink": attn_sink, "topk_length": topk_length, "out": out, "kv_format": kv_format,
+            "enable_batch_invariant": enable_batch_invariant, "use_legacy": use_legacy, "extra_k_cache": extra_k_cache,
+            "extra_indices_in_kvcache": extra_indices_in_kvcache, "extra_topk_length": extra_topk_length,
+        }  # fmt: skip
         return flash_mla_with_kvcache(
             q, k_cache, block_table, cache_seqlens, head_dim_v, None, None, softmax_scale, causal,
-            **_given(named), **_given({**keywords, "enable_batch_invariant": enable_batch_invariant}), **extra,
+            **_given(named), **_given(keywords), **extra,
         )  # fmt: skip
     if type(is_fp8_kvcache) is not bool and isinstance(is_fp8_kvcache, Tensor):  # Asking Tensor is slow.
         raise TypeError("is_fp8_kvcache is a tensor, expected a bool")
@@ -121,7 +129,8 @@ def flash_mla_with_kvcache(
         q, k_cache, None, op=op, head_dim_v=head_dim_v, out=out, empty_lse=math.inf, sinks_in_lse=False,
         page_table=block_table, seqused_k=cache_seqlens, indices=indices, topk_length=topk_length,
         kv_format=kv_format, q_descale=descale_q, k_descale=descale_k, softmax_scale=softmax_scale, causal=causal,
-        sinks=attn_sink, batch_invariant=enable_batch_invariant,
+        sinks=attn_sink, batch_invariant=enable_batch_invariant, use_legacy=use_legacy, extra_k=extra_k_cache,
+        extra_indices=extra_indices_in_kvcache, extra_topk_length=extra_topk_length,
     )  # fmt: skip
     result, lse = dispatch(request)
     return result, lse
@@ -213,28 +222,46 @@ def flash_mla_sparse_fwd(
     return result, max_logits, lse
 
 
-def pack_fp8_cache(kv: Tensor) -> Tensor:
-    """(..., 576) values as (..., 656) bytes. Each 128 latent values are scaled so that the largest fills e4m3."""
-    return V32.encode(_rows("kv", kv, V32.dim, FLOAT_DTYPES))
+def pack_fp8_cache(kv: Tensor, kv_format: str = "V32", use_legacy: bool = False) -> Tensor:
+    """Values as a cache in a packed format, by default (..., 576) as (..., 656) bytes."""
+    _require_tensor("kv", kv, FLOAT_DTYPES)
+    packed = _named_format(kv_format, use_legacy)
+    return packed.pack(_shaped("kv", kv, packed.dim, packed))
 
 
-def unpack_fp8_cache(packed: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """(..., 656) bytes as (..., 576) values of `dtype`."""
-    return V32.decode(_rows("packed", packed, V32.token_bytes, BYTE_DTYPES), dtype)
+def unpack_fp8_cache(
+    packed: Tensor, dtype: torch.dtype = torch.bfloat16, kv_format: str | None = None, use_legacy: bool = False
+) -> Tensor:
+    """A packed cache as values of `dtype`. Its width tells its format, as in sparse decode."""
+    _require_tensor("packed", packed, BYTE_DTYPES)
+    by_width = format_of(packed, 0) if packed.dim() else None
+    found = _named_format((by_width.name if by_width else "V32") if kv_format is None else kv_format, use_legacy)
+    return found.unpack(_shaped("packed", packed, found.token_bytes, found), dtype)
 
 
-def _rows(name: str, tensor: object, width: int, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+def _named_format(name: str, legacy: bool) -> CacheFormat:
+    if name not in tuple(FORMATS):
+        raise ValueError(f"kv_format is {name!r}, expected one of: {', '.join(FORMATS)}")
+    return LEGACY.get(FORMATS[name], FORMATS[name]) if legacy else FORMATS[name]
+
+
+def _require_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is of type {type(tensor).__name__}, expected a tensor")
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
+
+
+def _shaped(name: str, tensor: Tensor, width: int, packed: CacheFormat) -> Tensor:
+    if packed.page_multiple and tensor.shape[2:] != (1, width):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected (pages, page size, 1, {width})")
     if tensor.shape[-1:] != (width,):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected (..., {width})")
     return tensor
 
 
 def _refuse_extra(function: str, extra: dict[str, Any]) -> None:
-    """Newer FlashMLA releases add keywords that engines pass as None. `use_legacy` only picks one of their builds."""
+    """Newer FlashMLA releases add keywords that engines pass as None. In prefill, `use_legacy` only picks a build."""
     for name, value in extra.items():
         if not name.startswith("extra_") and name not in ("kv_format", "use_legacy"):
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")

@@ -1,4 +1,4 @@
-"""The structs and codes of csrc/call.h."""
+"""The structs and codes of csrc/call.h and csrc/sparse_calls.h."""
 
 import ctypes
 from enum import IntEnum
@@ -25,6 +25,7 @@ FORMATS = {
     torch.float8_e5m2fnuz: 6,
 }
 PACKED_TOKEN_FORMAT = 7
+SCALES = {"float32": 1, "e8m0": 2, "e4m3": 3}
 
 
 class Status(IntEnum):
@@ -73,6 +74,48 @@ class MergeCall(ctypes.Structure):
     )
 
 
-_VERSION = 3
+_TEAM = ("threads", ctypes.c_int64), ("pool", Pool)
+
+
+class LogitsCall(ctypes.Structure):
+    _fields_ = (
+        *_TEAM,
+        ("isa", ctypes.c_int64),
+        *_each(ctypes.c_void_p, "q", "k", "k_scales", "weights", "ends", "starts", "page_table", "logits"),
+        *_strides_of("q", "ends"),
+        *_each(ctypes.c_int64, "k_stride", "weights_stride", "table_stride", "logits_stride", "logits_format"),
+        *_each(ctypes.c_int64, "batch", "queries", "heads", "dim", "keys", "page_size", "relative"),
+    )
+
+
+class TopkCall(ctypes.Structure):
+    _fields_ = (
+        *_TEAM,
+        *_each(ctypes.c_void_p, "scores", "lengths", "row_starts", "page_table", "row_to_batch", "offsets", "out"),
+        *_each(ctypes.c_int64, "scores_stride", "table_stride", "out_stride", "out_step", "rows", "k", "page_size"),
+    )
+
+
+class TokenSource(ctypes.Structure):
+    _fields_ = (
+        *_each(ctypes.c_void_p, "cache", "indices", "lengths"),
+        *_strides_of("indices"),
+        *_each(ctypes.c_int64, "topk", "slots", "page_size", "page_stride", "data_step", "first_scale", "scale_step"),
+        *_each(ctypes.c_int64, "latent", "group", "rope", "rope_offset", "is_e2m1"),
+        *_each(ctypes.c_int64, "value_format", "rope_format", "scale"),
+    )
+
+
+class GatherCall(ctypes.Structure):
+    _fields_ = (
+        *_TEAM,
+        ("isa", ctypes.c_int64),
+        *_each(ctypes.c_void_p, "keys", "slots", "lengths"),
+        *_each(ctypes.c_int64, "keys_format", "batch", "queries", "dim"),
+        ("sources", TokenSource * 2),
+    )
+
+
+_VERSION = 4
 # What `attn_hal_abi` returns from a build that agrees with this file.
 FINGERPRINT = _VERSION << 32 | ctypes.sizeof(Call) << 16 | ctypes.sizeof(MergeCall)

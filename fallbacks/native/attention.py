@@ -15,6 +15,7 @@ from attn_hal.hal.indices import check_indices
 from attn_hal.hal.ops import Feature, Op, Request, Signature
 from attn_hal.hal.provider import Kernel, Planner
 
+OUT_OF_MEMORY = "the native kernels could not allocate their scratch memory"
 # FlashMLA's V is the start of K.
 _MLA_STAND_INS = {"v": "k", "v_descale": "k_descale"}
 _encode_addresses = struct.Struct(f"q{3 + len(abi.ADDRESSED)}P").pack
@@ -151,6 +152,6 @@ def _strides(request: Request, tensors: dict[str, Tensor | None]) -> dict[str, t
 
 def _fail(request: Request, status: int) -> NoReturn:
     if status == abi.Status.OUT_OF_MEMORY:
-        raise MemoryError("the native kernels could not allocate their scratch memory")
+        raise MemoryError(OUT_OF_MEMORY)
     check_indices(request)  # It finds the same fault, and names the argument.
     raise ValueError("a length, offset or page number was out of range, and was changed during the call")

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from attn_hal.fallbacks.native import abi
 from attn_hal.hal.torch_symbols import torch_symbol
@@ -21,6 +22,9 @@ class Library:
     pool: abi.Pool
     attend: Callable[[bytes], int]
     merge_states: Callable[[bytes], None]
+    logits: Callable[[Any], int]
+    topk: Callable[[Any], int]
+    gather: Callable[[Any], int]
 
 
 @functools.cache
@@ -41,4 +45,5 @@ def load(path: Path, isa_cap: str | None) -> Library | str:
     isa = abi.ISAS[best_isa(ctypes.c_int64(abi.ISAS.index(isa_cap or "amx")))]
     # torch exports the first from 2.10. Before that, its OpenMP runtime serves.
     pool = abi.Pool(torch_symbol("torch_parallel_for"), torch_symbol("GOMP_parallel"))
-    return Library(isa, pool, attend, merge_states)
+    sparse = library.attn_hal_logits, library.attn_hal_topk, library.attn_hal_gather
+    return Library(isa, pool, attend, merge_states, *sparse)

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from attn_hal.hal.indices import table_entries
 from attn_hal.hal.ops import Request
+from attn_hal.hal.tensors import table_entries
 
 # Indices into a cache's first two dimensions, of one shape.
 Slots = tuple[Tensor, Tensor]

@@ -1,12 +1,14 @@
 """Our own GPU kernels. Triton itself is imported only once a device that could use it is asked about."""
 
+import functools
 import importlib.metadata
 import importlib.util
 
 import torch
 
+from attn_hal.fallbacks.reference import gathering
 from attn_hal.fallbacks.triton import features
-from attn_hal.hal.ops import Feature, Op, Signature
+from attn_hal.hal.ops import INDEXER_OPS, Feature, Op, Signature
 from attn_hal.hal.provider import Kernel, Planner, Provider
 from attn_hal.hal.tensors import FP8_DTYPES
 
@@ -16,8 +18,8 @@ MAX_VALUE_HEAD_SIZE = 512
 
 class TritonProvider(Provider):
     name = "triton"
-    ops = frozenset({Op.KVCACHE, Op.VARLEN, Op.MLA, Op.SPARSE_DECODE, Op.SPARSE_PREFILL, Op.MERGE})
-    features = features.PORTABLE | features.APPEND
+    ops = frozenset({Op.KVCACHE, Op.VARLEN, Op.MLA, Op.SPARSE_DECODE, Op.SPARSE_PREFILL, Op.MERGE}) | INDEXER_OPS
+    features = features.PORTABLE | features.APPEND | gathering.FEATURES
 
     def version(self) -> str | None:
         # Vendors publish the `triton` package under names of their own.
@@ -43,6 +45,12 @@ class TritonProvider(Provider):
     def refusals(self, signature: Signature) -> list[str]:
         if signature.op is Op.MERGE:
             return []
+        if signature.op in INDEXER_OPS:
+            from attn_hal.fallbacks.triton import indexer
+
+            return indexer.refusals(signature)
+        if signature.features & gathering.FEATURES:
+            signature = gathering.on_plain_keys(signature)
         reasons = []
         if signature.q_dtype not in (torch.bfloat16, torch.float16, *FP8_DTYPES):
             reasons.append(f"has no kernel for a {signature.q_dtype} q")
@@ -59,8 +67,9 @@ class TritonProvider(Provider):
         return [f"needs {needed} bytes of shared memory, and the device has {available}"] * (needed > available)
 
     def bind(self, signature: Signature) -> Kernel | Planner:
-        from attn_hal.fallbacks.triton import compat
+        from attn_hal.fallbacks.triton import compat, indexer
         from attn_hal.fallbacks.triton.append import AppendPlanner
+        from attn_hal.fallbacks.triton.gather import plan_gather
         from attn_hal.fallbacks.triton.merge import MergePlanner
         from attn_hal.fallbacks.triton.plan import AttentionPlanner
         from attn_hal.fallbacks.triton.target import portable_target, target_of
@@ -69,6 +78,10 @@ class TritonProvider(Provider):
         target = target_of(signature.device)
         if signature.op is Op.MERGE:
             return MergePlanner(target)
+        if signature.op in INDEXER_OPS:
+            return indexer.TopkPlanner(target) if signature.op is Op.TOPK else indexer.LogitsPlanner(signature, target)
+        if signature.features & gathering.FEATURES:
+            return gathering.GatheringPlanner(signature, functools.partial(plan_gather, target), self.bind)
         planner = AppendPlanner if Feature.APPEND in signature.features else AttentionPlanner
         if target.gluon and not compat.is_known():
             return FallingBack(planner(signature, target), planner(signature, portable_target(signature.device)))

@@ -3,17 +3,20 @@
 from dataclasses import replace
 
 from attn_hal.hal.ops.attention import KVCACHE, MLA, VARLEN, Feature, Request
+from attn_hal.hal.ops.indexer import LOGITS, PAGED_LOGITS, TOPK, LogitsRequest, TopkRequest
 from attn_hal.hal.ops.merge import MERGE, MERGE_TENSORS, MergeRequest
-from attn_hal.hal.ops.signature import FLASH_ATTN_OPS, FLASH_MLA_OPS, SPARSE_OPS, Op, Signature
+from attn_hal.hal.ops.signature import FLASH_ATTN_OPS, FLASH_MLA_OPS, INDEXER_OPS, SPARSE_OPS, Op, Signature
 from attn_hal.hal.ops.sparse import SPARSE_DECODE, SPARSE_PREFILL
 
 __all__ = [
-    "FLASH_ATTN_OPS", "FLASH_MLA_OPS", "MERGE_TENSORS", "OPERATIONS", "SPARSE_OPS", "AnyRequest", "Feature",
-    "MergeRequest", "Op", "Request", "Signature", "signature_of",
+    "FLASH_ATTN_OPS", "FLASH_MLA_OPS", "INDEXER_OPS", "MERGE_TENSORS", "OPERATIONS", "SPARSE_OPS", "AnyRequest",
+    "Feature", "LogitsRequest", "MergeRequest", "Op", "Request", "Signature", "TopkRequest", "signature_of",
 ]  # fmt: skip
 
-AnyRequest = Request | MergeRequest
-OPERATIONS = {each.op: each for each in (KVCACHE, VARLEN, MLA, SPARSE_DECODE, SPARSE_PREFILL, MERGE)}
+AnyRequest = Request | MergeRequest | LogitsRequest | TopkRequest
+OPERATIONS = {
+    each.op: each for each in (KVCACHE, VARLEN, MLA, SPARSE_DECODE, SPARSE_PREFILL, MERGE, LOGITS, PAGED_LOGITS, TOPK)
+}
 
 
 def signature_of(request: AnyRequest, batch_invariant: bool = False) -> Signature:

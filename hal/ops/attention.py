@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.hal.errors import warn_caller
-from attn_hal.hal.formats import V32, CacheFormat, format_of
+from attn_hal.hal.formats import LEGACY, NVFP4, V4, V32, V32_NO_ROPE, V41, V41_FP4, CacheFormat, format_of
 from attn_hal.hal.ops.declaration import (
     MAX_COUNT,
     Array,
@@ -75,9 +75,29 @@ class Feature(str, Enum):
     CONVENTIONS = "an LSE in other conventions than its function's"
     ALIBI = "alibi_slopes"
     MM_PREFIX = "mm_prefix_range"
+    V4_KV = "the V4 cache"
+    V32_NO_ROPE_KV = "the V32_NO_ROPE cache"
+    V41_KV = "the V41 cache"
+    V41_FP4_KV = "the V41_FP4 cache"
+    LEGACY_V41_KV = "the V41 cache of use_legacy"
+    LEGACY_V41_FP4_KV = "the V41_FP4 cache of use_legacy"
+    NVFP4_KV = "the nvfp4_ds_mla cache"
+    EXTRA_CACHE = "extra_k_cache"
+    EXTRA_TOPK_LENGTH = "extra_topk_length"
+    MXFP4 = "q_sf (MXFP4)"
 
 
-_FORMAT_FEATURES = {V32: Feature.PACKED_FP8_KV}  # A provider lists each cache format that it can decode.
+# A provider lists each cache format that it can decode.
+FORMAT_FEATURES = {
+    V32: Feature.PACKED_FP8_KV,
+    V4: Feature.V4_KV,
+    V32_NO_ROPE: Feature.V32_NO_ROPE_KV,
+    V41: Feature.V41_KV,
+    V41_FP4: Feature.V41_FP4_KV,
+    LEGACY[V41]: Feature.LEGACY_V41_KV,
+    LEGACY[V41_FP4]: Feature.LEGACY_V41_FP4_KV,
+    NVFP4: Feature.NVFP4_KV,
+}
 _EACH, _OFFSETS = [("batch",)], [("batch + 1",)]
 _DESCALE = Array([("batch", "kv heads"), (1,)], (torch.float32,), (torch.bfloat16, torch.float16), any_strides=True)
 _ROTARY = Array([("positions", "rotary dim / 2")], FLOAT_DTYPES, FP8_DTYPES, feature=Feature.ROTARY)
@@ -145,6 +165,11 @@ class Request(NamedTuple):
     # Inclusive (first, last) keys. A query inside such a range sees all of it. Read `span_left` for the flag.
     mm_prefix_range: Annotated[Maybe, Array([("batch", "ranges", 2)], feature=Feature.MM_PREFIX)] = None
     mm_prefix_clamp_sliding_window: Annotated[bool, Flag()] = False
+    use_legacy: Annotated[bool, Flag()] = False  # The same.
+    # In sparse decode, a second cache under the same softmax, with indices and lengths of its own.
+    extra_k: Annotated[Maybe, Array(feature=Feature.EXTRA_CACHE)] = None
+    extra_indices: Annotated[Maybe, Array()] = None
+    extra_topk_length: Annotated[Maybe, Array(feature=Feature.EXTRA_TOPK_LENGTH)] = None
 
     @property
     def query(self) -> Tensor:
@@ -163,7 +188,15 @@ class Request(NamedTuple):
     @property
     def cache_format(self) -> CacheFormat | None:
         """How the cache's tokens are packed. None if it holds plain values."""
-        return format_of(self.cache, self.query.shape[-1])
+        return format_of(self.cache, self.query.shape[-1], self.kv_format, self.use_legacy)
+
+    @property
+    def parts(self) -> tuple["Request", ...]:
+        """A sparse request for each of its caches, with that cache's indices and lengths."""
+        if self.extra_k is None:
+            return (self,)
+        first = self._replace(extra_k=None, extra_indices=None, extra_topk_length=None)
+        return first, first._replace(k=self.extra_k, indices=self.extra_indices, topk_length=self.extra_topk_length)
 
     @property
     def batch(self) -> int:
@@ -261,7 +294,8 @@ def _rules(check: Check, request: Request) -> None:
     check_queries(check, request, leading, "with cu_seqlens_q" if varlen else "when cu_seqlens_q is None" * (not mla))
     if varlen and not len(check.declared("cu_seqlens_q")):
         check.fail("cu_seqlens_q", "is empty, expected batch + 1 offsets")
-    check.absent("topk_length", "when there are no indices")
+    for field in ("topk_length", "extra_k", "extra_indices", "extra_topk_length"):
+        check.absent(field, "when there are no indices")
     if request.kv_format is not None:
         check.fail("kv_format", f"is {request.kv_format!r}, which is for sparse decode: expected indices with it")
     _key_rules(check, request)
@@ -364,7 +398,7 @@ def _facts(request: Request) -> dict[str, Any]:
         Feature.ONLY_QV: request.q is None,
         Feature.FP8_Q: query.dtype in FP8_DTYPES,
         Feature.FP8_KV: cache.dtype in FP8_DTYPES and not packed,
-        **({_FORMAT_FEATURES[packed]: True} if packed else {}),
+        **{FORMAT_FEATURES[each]: True for part in request.parts if (each := part.cache_format)},
         Feature.CONVENTIONS: (request.empty_lse, request.sinks_in_lse) != usual,
     }
     return {
@@ -378,6 +412,7 @@ def _facts(request: Request) -> dict[str, Any]:
         "features": {feature for feature, holds in features.items() if holds},
         "page_size": cache.shape[1] if request.page_table is not None or request.op is Op.SPARSE_DECODE else None,
         "topk": None if request.indices is None else request.indices.shape[-1],
+        "extra_topk": None if request.extra_indices is None else request.extra_indices.shape[-1],
         "sinks_dtype": None if request.sinks is None else request.sinks.dtype,
         "uniform_length": request.uniform_seqlen_k is not None,
         "plain_scale": request.scale >= 2**-10,
@@ -429,6 +464,7 @@ _STEP_AXES = frozenset(
 _WINDOW = {"window_left": "window_size", "window_right": "window_size"}
 _CACHE = {"k": "k_cache", "v": "v_cache", "seqused_k": "cache_seqlens", "uniform_seqlen_k": "cache_seqlens"}
 _MLA = {"page_table": "block_table", "q_descale": "descale_q", "k_descale": "descale_k (k_scale)", "sinks": "attn_sink"}
+_MLA |= {"extra_k": "extra_k_cache", "extra_indices": "extra_indices_in_kvcache"}
 
 VARLEN = Operation(Op.VARLEN, Request, _STEP_AXES, _rules, _limits, _facts, _layout, _results, _WINDOW)
 KVCACHE = replace(VARLEN, op=Op.KVCACHE, names=_WINDOW | _CACHE | {"k_new": "k", "v_new": "v"}, updates=_updates)

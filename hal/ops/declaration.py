@@ -231,6 +231,12 @@ class Check:
         if tensor is not None and not has_unit_rows(tensor):
             self.fail(field, f"has strides {tensor.stride()}, expected a last stride of 1")
 
+    def whole_pages(self, field: str) -> None:
+        """A page that holds its tokens' values and then their scales is one run of bytes."""
+        cache = getattr(self.request, field)
+        if cache.numel() and cache.shape[1] > 1 and cache.stride(1) != cache.shape[-1]:
+            self.fail(field, f"has strides {cache.stride()}, expected each page to be contiguous")
+
     def writable(self, field: str) -> None:
         tensor = getattr(self.request, field)
         if tensor is None or 0 not in tensor.stride() or tensor.numel() == 0:

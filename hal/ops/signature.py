@@ -23,6 +23,9 @@ class Op(str, Enum):
     SPARSE_DECODE = "flash_mla_with_kvcache(indices)"
     SPARSE_PREFILL = "flash_mla_sparse_fwd"
     MERGE = "merge_state"
+    LOGITS = "fp8_mqa_logits"
+    PAGED_LOGITS = "fp8_paged_mqa_logits"
+    TOPK = "topk"
 
     __hash__ = str.__hash__  # Enum's own is written in Python, and every call is hashed.
 
@@ -31,6 +34,7 @@ FEW_QUERIES = 16  # the longest draft that is taken for one
 FLASH_ATTN_OPS = frozenset({Op.KVCACHE, Op.VARLEN})
 SPARSE_OPS = frozenset({Op.SPARSE_DECODE, Op.SPARSE_PREFILL})
 FLASH_MLA_OPS = SPARSE_OPS | {Op.MLA}
+INDEXER_OPS = frozenset({Op.LOGITS, Op.PAGED_LOGITS, Op.TOPK})
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Signature:
     dim_v: int
     features: frozenset["Feature"]
     page_size: int | None = None  # None where the keys are not in pages
-    topk: int | None = None  # sparse ops only
+    topk: int | None = None  # sparse ops and `topk` only
     sinks_dtype: torch.dtype | None = None
     single_query: bool = False  # the shapes, or max_seqlen_q, say at most one query token per sequence
     aligned: bool = True  # q, K, V and qv start on 16 bytes, and so does every row and head of them
@@ -67,6 +71,7 @@ class Signature:
     single_descales: bool = True  # each descale is one value, perhaps expanded
     few_queries: bool = False  # as `single_query`, but at most FEW_QUERIES. Only a profile makes it True.
     ordinary_inputs: bool = False  # The caller's promise: see docs/providers.md. The resolver fills it in.
+    extra_topk: int | None = None  # None without a second cache
 
     def __str__(self) -> str:
         return f"{self.op.value} on {self.device} ({self.describe(self.features)})"
@@ -74,6 +79,8 @@ class Signature:
     def describe(self, features: Iterable["Feature"]) -> str:
         dtypes = "/".join(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in (self.q_dtype, self.kv_dtype)))
         parts = [dtypes, f"heads {self.heads}/{self.kv_heads}", f"head size {self.dim}/{self.dim_v}"]
+        if self.op is Op.TOPK:
+            parts[1:] = [f"k {self.topk}"]
         if self.page_size is not None:
             parts.append(f"page size {self.page_size}")
         parts += sorted(feature.value for feature in features) + ["num_splits=1"] * self.single_split

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 import attn_hal
-from attn_hal import flash_attn, flash_mla
+from attn_hal import flash_attn, flash_mla, indexer
 
-PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "api.md").read_text()
 DOCUMENTED_ELSEWHERE = {"install", "merge_across_ranks"}
 
 
-@pytest.mark.parametrize("module", [attn_hal, flash_attn, flash_mla], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", [attn_hal, flash_attn, flash_mla, indexer], ids=lambda module: module.__name__)
 def test_every_name_and_argument_is_there(module):
     names = set(module.__all__)
     for name in set(module.__all__) - DOCUMENTED_ELSEWHERE:
@@ -23,8 +24,9 @@ def test_every_name_and_argument_is_there(module):
     assert names - set(re.findall(r"\w+", PAGE)) == set()
 
 
-def test_the_example_runs():
-    [example] = re.findall(r"```python\n(import .*?)```", PAGE, re.DOTALL)
+@pytest.mark.parametrize("page", ["api.md", "sparse.md"])
+def test_the_example_runs(page):
+    [example] = re.findall(r"```python\n(import .*?)```", (DOCS / page).read_text(), re.DOTALL)
     exec(example, {})
 
 

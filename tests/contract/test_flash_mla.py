@@ -75,20 +75,19 @@ def test_a_cache_of_raw_bytes_takes_its_type_by_name(dtype, name):
         call.replace(kv_cache_dtype="fp8_e5m2" if name == "fp8_e4m3" else "fp8_e4m3").run()
 
 
-def test_extra_arguments_are_taken_only_when_none():
+def test_unknown_extra_arguments_are_taken_only_when_none():
     call = SPARSE_DECODE.build()
-    verify(call.replace(extra_k_cache=None, extra_indices_in_kvcache=None, kv_format=None, use_legacy=True))
-    with pytest.raises(UnsupportedError, match="extra_k_cache"):
-        call.replace(extra_k_cache=call.arguments["k_cache"]).run()
+    verify(call.replace(extra_k_cache=None, extra_bias=None, kv_format=None, use_legacy=True))
+    with pytest.raises(UnsupportedError, match="extra_bias"):
+        call.replace(extra_bias=call.arguments["k_cache"]).run()
     with pytest.raises(TypeError, match="casual"):
         call.replace(casual=True).run()
 
 
-@pytest.mark.parametrize("width", [584, 528, 352, 288])
-def test_other_token_widths_are_refused(width):
+def test_other_token_widths_are_refused():
     call = SPARSE_DECODE.build()
-    with pytest.raises(UnsupportedError, match=f"k_cache holds {width}-byte"):
-        call.replace(k_cache=call.arguments["k_cache"][..., :width]).run()
+    with pytest.raises(UnsupportedError, match="k_cache holds 600-byte"):
+        call.replace(k_cache=call.arguments["k_cache"][..., :600]).run()
 
 
 def test_packing_round_trips_and_is_what_the_kernels_read():

@@ -38,7 +38,8 @@ SIGNATURES = {
     ),
     flash_mla.flash_mla_with_kvcache: (
         f"{MLA_NINE} descale_q=None descale_k=None is_fp8_kvcache=False indices=None",
-        "attn_sink=None topk_length=None out=None kv_format=None enable_batch_invariant=False",
+        "attn_sink=None topk_length=None out=None kv_format=None enable_batch_invariant=False use_legacy=False "
+        "extra_k_cache=None extra_indices_in_kvcache=None extra_topk_length=None",
     ),
     flash_mla.flash_mla_with_kvcache_fp8: (f"{MLA_NINE} descale_q=None descale_k=None", ""),
     flash_mla.flash_mla_with_kvcache_quantization: (

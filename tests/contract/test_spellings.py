@@ -88,8 +88,8 @@ def test_descales_on_a_16_bit_cache_are_applied_with_one_warning():
 def test_kv_format(fast_target):
     call = SPARSE_DECODE.build(fast_target.device)
     assert_means_the_same(call, kv_format="V32")
-    with pytest.raises(attn_hal.UnsupportedError, match=r"^kv_format is 'V4'"):
-        call.replace(kv_format="V4").run()
+    with pytest.raises(attn_hal.UnsupportedError, match=r"^kv_format is 'V5'"):
+        call.replace(kv_format="V5").run()
     for other in (call.replace(k_cache=call.arguments["q"].new_zeros(2, 64, 1, 576)), LATENT.build(fast_target.device)):
         other.run()
         with pytest.raises(ValueError, match=r"^kv_format is 'V32'"):
@@ -132,9 +132,9 @@ def test_every_positional_order_of_flash_mla():
         assert_same_bits(results, expected)
     assert torch.equal(out, expected[0])
     for place, name in ((12, "extra_k_cache"), (13, "extra_indices_in_kvcache"), (15, "extra_topk_length")):
-        with pytest.raises(attn_hal.UnsupportedError, match=name):
+        with pytest.raises((TypeError, ValueError), match=f"^{name}"):
             flash_mla_with_kvcache(*deepseek[:place], length, *deepseek[place + 1 :])
-    with pytest.raises(attn_hal.UnsupportedError, match="extra_k_cache"):
+    with pytest.raises(ValueError, match=r"^extra_k_cache was given"):
         flash_mla_with_kvcache(*nine, True, None, None, given["k_cache"], None)
     with pytest.raises(TypeError, match="19 positional"):
         flash_mla_with_kvcache(*deepseek, out, False, None)

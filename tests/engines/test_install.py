@@ -45,7 +45,7 @@ assert __import__("flash_mla") is flash_mla and builtins.sgl_kernel_imports == 1
 
 def test_every_export_loads_and_no_submodule_can_shadow_one():
     submodules = {module.name for module in pkgutil.iter_modules(attn_hal.__path__)}
-    assert submodules & set(attn_hal.__all__) == {"flash_attn", "flash_mla"}
+    assert submodules & set(attn_hal.__all__) == {"flash_attn", "flash_mla", "indexer"}
     assert all(getattr(attn_hal, name).__name__.endswith(name) for name in attn_hal.__all__)
 
 

@@ -9,6 +9,7 @@ import torch
 
 import attn_hal
 from attn_hal import flash_attn, flash_mla
+from attn_hal.conformance.cases import SPARSE_DECODE, V4_DECODE
 from attn_hal.engines.dropin import standby
 from attn_hal.hal import resolver
 from attn_hal.hal.policy import Policy, in_force
@@ -91,7 +92,7 @@ def test_plain_torch_serves_on_an_accelerator_only_if_the_package_cannot(vendor,
     assert expected is not REAL  # On a CPU it is a fair answer.
 
     monkeypatch.setattr(standby, "_DECLINING", Policy(declines=True))
-    monkeypatch.setattr(resolver, "device_info", lambda device: type("Info", (), {"kind": "cuda"}))
+    monkeypatch.setattr(resolver, "device_info", lambda device: type("Info", (), {"kind": "cuda", "family": "sm80"}))
     assert vendor.alias(flash_attn.flash_attn_with_kvcache)(*tensors) is REAL
 
     def refuse(*args, **kwargs):
@@ -115,7 +116,7 @@ def test_the_real_flash_mla_gets_a_plan_of_its_own_and_never_our_placeholder(ven
     start = torch.zeros(1, 2, 16, 576), torch.zeros(1, 64, 1, 576), lengths[:, None] * 0, lengths, 512
     plan, splits = flash_mla.get_mla_metadata(lengths, 32, 1)
     call(*start, plan, splits, 0.1, heads_per_group=2)
-    call(*start, tile_scheduler_metadata=plan, indices=lengths.expand(1, 2, 7), extra_k_cache=start[1])
+    call(*start, tile_scheduler_metadata=plan, indices=lengths.expand(1, 2, 7), extra_bias=start[1])
     call(*start, flash_mla.get_mla_metadata()[0], heads_per_group=2)
     call(*start, "theirs", None, heads_per_group=2)
     dense, sparse, lazy, untouched = vendor.calls
@@ -149,6 +150,17 @@ def test_an_alias_compiles_into_one_graph(vendor, keywords):
     torch.compiler.reset()
     layer = torch.compile(lambda: call(q, k, v, v_descale=REAL, **keywords), fullgraph=True, backend="aot_eager")
     assert torch.equal(layer(), q * 2 if keywords else flash_attn.flash_attn_with_kvcache(q, k, v))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_real_flash_mla_keeps_v4_on_an_accelerator(vendor, compiled):
+    vendor.flash_mla_with_kvcache = lambda q, **kwargs: q[0]
+    call = vendor.alias(flash_mla.flash_mla_with_kvcache)
+    torch.compiler.reset()
+    call = torch.compile(call, fullgraph=True, backend="eager") if compiled else call
+    assert isinstance(call(**V4_DECODE.build("meta").arguments), torch.Tensor)
+    assert isinstance(call(**V4_DECODE.build().arguments), tuple)
+    assert isinstance(call(**SPARSE_DECODE.build("meta").arguments), tuple)
 
 
 def test_a_compiled_mla_alias_passes_on_too(vendor):

@@ -8,6 +8,7 @@ import torch
 
 from attn_hal.conformance import CASES, compare, verify
 from attn_hal.conformance.cases import ABSORBED, DECODE, LATENT, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
+from tests.conftest import Target
 from tests.contract.recordings import RECORDINGS, load
 from tests.contract.test_recordings import assert_as_recorded
 from tests.safety.generate import draw
@@ -41,7 +42,7 @@ SCHEDULED = {
 
 
 def test_conformance_cases(isa):
-    for case in CASES:
+    for case in (each for each in CASES if Target("native", "cpu").promises(each.spec)):
         try:
             verify(case.spec.build(), case.strict)
         except AssertionError as error:

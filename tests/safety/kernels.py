@@ -7,7 +7,17 @@ import torch
 
 import attn_hal
 from attn_hal.conformance import Merge, verify
-from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND, LATENT, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
+from attn_hal.conformance.cases import (
+    ABSORBED,
+    APPEND,
+    DECODE,
+    EXTEND,
+    LATENT,
+    PREFILL,
+    SPARSE_DECODE,
+    SPARSE_PREFILL,
+    V4_DECODE,
+)
 from attn_hal.conformance.oracle import as_bits
 
 _LONG = (2500, 1, 700)
@@ -24,6 +34,7 @@ ONE_CALL_PER_KERNEL = {
     "mla-fp8": replace(LATENT, k_lens=_LONG, cache_dtype=torch.float8_e4m3fn),
     "sparse-decode": SPARSE_DECODE,
     "sparse-prefill": SPARSE_PREFILL,
+    "v4-decode": V4_DECODE,
     "merge": Merge(),
 }
 

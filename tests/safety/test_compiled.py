@@ -29,6 +29,11 @@ EVERY_FUNCTION = [
     "mla-fp8-e5m2",
     "sparse-decode-656-bytes",
     "sparse-prefill-base-2",
+    "v4-two-caches",
+    "logits-packed",
+    "logits-later-spelling",
+    "paged-logits-last-lengths",
+    "topk-page-table",
     "merge-base-2",
     "merge-in-place",
 ]

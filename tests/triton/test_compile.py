@@ -6,15 +6,18 @@ import pytest
 import torch
 
 from attn_hal.conformance.attention import MLA, VARLEN, Attention
+from attn_hal.conformance.cases import CASES, PAGED_LOGITS, V4_DECODE
+from attn_hal.conformance.indexer import Logits
 from attn_hal.conformance.merge import Merge
 from attn_hal.conformance.sparse import Sparse
 from attn_hal.hal.dispatch import request_of
 
 pytest.importorskip("triton", minversion="3.4")
 
-from attn_hal.fallbacks.triton import compat
+from attn_hal.fallbacks.triton import compat, indexer
 from attn_hal.fallbacks.triton.append import append_program
 from attn_hal.fallbacks.triton.cuda_launch import can_launch
+from attn_hal.fallbacks.triton.gather import gather_program
 from attn_hal.fallbacks.triton.merge import merge_program
 from attn_hal.fallbacks.triton.portable.tiles import least_shared_memory
 from attn_hal.fallbacks.triton.program import compile_program
@@ -76,6 +79,26 @@ def test_append_and_merge_compile(arch):
     appending = replace(GQA, new_lens=(1, 1, 1), rotary_dim=64, cache_dtype=torch.float8_e5m2fnuz, descales="kv")
     _assert_fits(append_program(*_request(appending), TARGETS[arch]), TARGETS[arch])
     _assert_fits(merge_program(_request(Merge())[0]), TARGETS[arch])
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_indexer_and_gathering_compile(arch, pytestconfig):
+    target, logits, caches = TARGETS[arch], [PAGED_LOGITS], [V4_DECODE]
+    if pytestconfig.getoption("--long"):
+        logits += [Logits(heads=128, relative=True), Logits(heads=64, dim=256), Logits(heads=5, dim=40)]
+        logits += [replace(PAGED_LOGITS, heads=32, page_size=1)]
+        caches = [case.spec for case in CASES if case.feature == "v4"]
+        _assert_fits(
+            program_for(Variant.MANY_ROWS, _request(Sparse(dim=512, page_size=1, topk_length=True))[1], target), target
+        )
+    elif arch not in ("sm_90", "gfx942"):
+        pytest.skip("these compile for the other targets with --long")
+    _assert_fits(indexer.TOPK_PROGRAM, target)
+    for request, signature in map(_request, logits):
+        tokens = indexer.token_counts(signature)[-1]
+        _assert_fits(indexer.logits_program(signature, torch.float32, request.relative, tokens, target), target)
+    for request, _ in map(_request, caches):
+        _assert_fits(gather_program(request, target), target)
 
 
 def test_hopper_kernels_overlap_their_products():

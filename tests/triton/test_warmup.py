@@ -8,13 +8,14 @@ import pytest
 import torch
 
 import attn_hal
-from attn_hal.conformance import Attention, Sparse
+from attn_hal.conformance import Attention, Logits, Sparse, Topk
 from attn_hal.conformance.attention import MLA, VARLEN
+from attn_hal.conformance.cases import V4_DECODE
 from attn_hal.warming import warm
 
 pytest.importorskip("triton", minversion="3.4")
 
-from attn_hal.fallbacks.triton import append, merge, program, variants
+from attn_hal.fallbacks.triton import append, gather, indexer, merge, program, variants
 
 FP8 = torch.float8_e4m3fn
 # Head counts that no other test uses, so that nothing is compiled yet.
@@ -40,7 +41,7 @@ def asked_for(monkeypatch):
         programs.add(wanted)
         return replace(program.load_program(wanted, target), launch=program.CallLaunch(wanted, lambda *arguments: None))
 
-    for module in (append, merge, variants):
+    for module in (append, gather, indexer, merge, variants):
         monkeypatch.setattr(module, "load_program", load)
     return programs
 
@@ -65,6 +66,19 @@ def test_nothing_compiles_after_warmup(layer, device, asked_for):
         for spec in calls:
             spec.build(device).run()
     assert warmed
+    assert asked_for == warmed
+
+
+def test_nothing_of_a_sparse_model_compiles_after_warmup(asked_for):
+    specs = [Logits(heads=14), Logits(heads=14, later_spelling=True), Topk(page_size=3), Topk(offsets=True, k=7)]
+    specs += [Logits(heads=14, page_size=64, queries=queries) for queries in (1, 2, 3, 9)]
+    for batch, extra, lengths in itertools.product((1, 9), (None, 300), (False, True)):
+        specs.append(replace(V4_DECODE, heads=14, batch=batch, extra_topk=extra, topk_length=lengths))
+    with attn_hal.use("triton"):
+        attn_hal.warmup(heads=14, head_size=512, page_size=64, kv_format="V4", index_heads=14, device="cpu")
+        warmed = set(asked_for)
+        for spec in specs:
+            spec.build().run()
     assert asked_for == warmed
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_compiling
 
 from attn_hal.adapters import packages
-from attn_hal.engines.dropin.vendor_spellings import with_own_plan, without_idle_descales
+from attn_hal.engines.dropin.vendor_spellings import UNTIMED, with_own_plan, without_idle_descales
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.policy import Policy, current
 from attn_hal.hal.settings import settings
@@ -18,6 +18,7 @@ from attn_hal.hal.settings import settings
 _logger = logging.getLogger("attn_hal")
 _PROVIDERS = {"sgl_fa3": "sgl_kernel", "flash_attn_interface": "flash_attn", "flash_attn_3": "flash_attn"}
 _DECLINING = Policy(declines=True)
+_NOT_TIMED = "our kernel for it has not been timed"
 _standbys: list["Standby"] = []  # A function that runs while tracing can be given only a number.
 
 
@@ -72,11 +73,14 @@ def in_place_of(module: str, name: str, ours: Callable[..., Any]) -> Callable[..
     if not (standby.installed or descales):
         return ours
     _standbys.append(standby)
+    untimed = UNTIMED.get(name)
     position = list(parameters).index("q_descale") if descales else 0
     takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     def traced(own: Any, own_keywords: Any, args: Any, kwargs: Any) -> Any:
         """The provider is chosen only when the graph runs, so this sees just what the arguments themselves rule out."""
+        if untimed and untimed(args, kwargs) and _takes_over_in_graph(index, _NOT_TIMED):
+            return standby.function(*args, **kwargs)  # type: ignore[misc]
         unknown = [keyword for keyword in kwargs if keyword not in names]
         if not (unknown and not takes_any_keyword and _takes_over_in_graph(index, f"it has {', '.join(unknown)}")):
             try:
@@ -106,6 +110,8 @@ def in_place_of(module: str, name: str, ours: Callable[..., Any]) -> Callable[..
             return traced(own, own_keywords, args, kwargs)
         if not standby.is_allowed():
             return ours(*own, **own_keywords)
+        if untimed and untimed(args, kwargs):
+            return passed_on(UnsupportedError(_NOT_TIMED), own, own_keywords, args, kwargs)
         token = current.set(_DECLINING)
         try:
             return ours(*own, **own_keywords)

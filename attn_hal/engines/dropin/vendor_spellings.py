@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_hal import flash_mla
+from attn_hal.hal.formats import V32, format_of
 
 _HALF = torch.bfloat16, torch.float16
 _DESCALES = "q_descale", "k_descale", "v_descale"
@@ -31,6 +32,20 @@ def flash_mla_sparse_fwd_base2(*args: Any, return_log2_lse: bool = True, **kwarg
 def get_mla_decoding_metadata(*args: Any, use_legacy: bool = True, **kwargs: Any) -> tuple[Any, Any]:
     """sgl-flash-mla's name for the tensor style of metadata. `use_legacy` only picks one of its builds."""
     return flash_mla.get_mla_metadata(*args, **kwargs)
+
+
+def _is_v4_on_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a decode has a second cache, or tokens in a later format than V3.2's."""
+    q, cache = args[0] if args else kwargs.get("q"), args[1] if len(args) > 1 else kwargs.get("k_cache")
+    if not (isinstance(q, Tensor) and isinstance(cache, Tensor) and q.dim() == cache.dim() == 4) or q.is_cpu:
+        return False
+    extra = kwargs.get("extra_k_cache", args[12] if len(args) > 12 else None)
+    packed = format_of(cache, q.shape[-1])
+    return (isinstance(extra, Tensor) and extra.dim() == 4) or (packed is not None and packed.name != V32.name)
+
+
+# For each function, whether a call would reach a kernel of ours that has not been timed. The real package keeps those.
+UNTIMED = {"flash_mla_with_kvcache": _is_v4_on_gpu}
 
 
 def without_idle_descales(

@@ -5,8 +5,8 @@
 
 namespace attn_hal {
 
-// Raise it with any change to this file, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 3;
+// Raise it with any change to this file or to sparse_calls.h, so that a stale build is refused.
+constexpr int64_t kAbiVersion = 4;
 
 enum class Format : int64_t { bf16, f16, f32, e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, packed656 };
 enum class Isa : int64_t { generic, avx2, avx512, amx };

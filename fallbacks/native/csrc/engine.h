@@ -5,6 +5,7 @@
 
 #include "call.h"
 #include "schedule.h"
+#include "sparse_calls.h"
 
 #if defined(__x86_64__)
 #define ATTN_HAL_X86 1
@@ -21,6 +22,9 @@ struct Engine {
   void (*attend)(const Call&, const Schedule&, const Task&, char* workspace, char* partials);
   void (*combine)(const Call&, const Combine&, char* partials);
   void (*merge_states)(const MergeCall&, Span rows);
+  int64_t (*logits_workspace_bytes)(const LogitsCall&, int64_t most_queries);
+  void (*fill_logits)(const LogitsCall&, const LogitsTask&, char* workspace);
+  void (*gather_tokens)(const GatherCall&, int64_t row);
 };
 
 // The first three multiply in float32, the last two in bfloat16.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "call.h"
+#include "sparse_calls.h"
 
 namespace attn_hal {
 
@@ -51,6 +52,12 @@ inline Span visible_keys(const Call& call, const Sequence& sequence, int64_t que
     end = std::max(end, std::min(last + 1, sequence.keys));
   }
   return {begin, std::max<int64_t>(end, 0)};
+}
+
+// The keys for which a token of the indexer has logits.
+inline Span key_range(const LogitsCall& call, int64_t sequence, int64_t query) {
+  const int64_t end = *reinterpret_cast<const int32_t*>(call.ends + call.ends_strides.offset(sequence, query, 0));
+  return {call.starts ? call.starts[query] : 0, std::min(end, call.keys)};
 }
 
 }  // namespace attn_hal

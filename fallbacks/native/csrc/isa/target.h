@@ -36,4 +36,5 @@
 #define ATTN_HAL_INLINE inline __attribute__((always_inline))
 #define ATTN_HAL_INLINE_LAMBDA __attribute__((always_inline))
 #define ATTN_HAL_UNROLL ATTN_HAL_PRAGMA(GCC unroll 16)
-#define ATTN_HAL_ENGINE {workspace_bytes, attend, combine, merge_states}
+#define ATTN_HAL_ENGINE \
+  {workspace_bytes, attend, combine, merge_states, logits_workspace_bytes, fill_logits, gather_tokens}

@@ -2,5 +2,7 @@
 #pragma once
 
 #include "attend.h"
+#include "gather.h"
+#include "logits.h"
 #include "merge_states.h"
 #include "results.h"
