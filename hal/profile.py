@@ -17,7 +17,7 @@ import torch
 from attn_hal.hal.errors import warn_caller
 from attn_hal.hal.files import read_json
 from attn_hal.hal.ops import Feature, Signature
-from attn_hal.hal.settings import device_info, settings
+from attn_hal.hal.settings import device_info, settings, split_names
 
 FORMAT = 1
 PHASES = ("decode", "verify", "prefill")
@@ -85,6 +85,7 @@ def _layer(where: str, content: Any) -> LayerProfile:
     for phase, names in _object(f"{where}, providers", layer.providers, PHASES).items():
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise ValueError(f"{where}, providers of {phase} is {json.dumps(names)}, expected a list of names")
+        layer.providers[phase] = list(split_names(names))
     for name, tile in _object(f"{where}, tiles", layer.tiles, TILES).items():
         for key, value in _object(f"{where}, tile {name}", tile, TILE_VALUES).items():
             if isinstance(value, bool) or value not in TILE_VALUES[key]:
@@ -99,7 +100,7 @@ def read(path: Path) -> Profile | None:
     content = read_json(path)
     try:
         version = _object("it", content).get("format")
-        if type(version) not in (int, float):
+        if type(version) not in (int, float) or version % 1 != 0:
             raise ValueError(f"its format is {json.dumps(version)}, expected {FORMAT}")
         if version != FORMAT:
             warn_caller(f"attn_hal passes over the profile {path}: its format is {version}, and we read {FORMAT}")

@@ -84,6 +84,8 @@ def _order(signature: Signature) -> list[str]:
         order.remove("flashinfer")
         order.insert(order.index("triton") + 1, "flashinfer")
     fastest = profile.for_layer(signature).providers.get(profile.phase_of(signature), ())
+    if unknown := [name for name in fastest if name not in order]:  # A plug-in may have been removed since.
+        warn_caller(f"attn_hal's profile names {unknown[0]!r}, which is no provider here")
     return list(dict.fromkeys([*(name for name in fastest if name in order), *order]))
 
 

@@ -26,7 +26,7 @@ from attn_hal.hal.provider import Kernel
 
 NVIDIA_FAMILIES = ("sm80", "sm90", "sm100", "sm110", "sm120")
 _PAGE_STEPS = {"cuda": 256, "rocm": 128}
-_DCU_PAGE = 64
+_DCU_PAGE = _DCU_MOST_SINKS = 64
 # Below this, Hygon's paged varlen takes every sequence to have as many queries as the next.
 _DCU_LEAST_PREFILL = 16
 _SHARED = ("softmax_scale", "causal", "softcap", "window_size")
@@ -60,7 +60,8 @@ class Fa2(FlashAttention):
         if any(getattr(home, "USE_TRITON_ROCM", False) for home in homes):
             raise Unusable("this is AMD's Triton build, which ignores block_table and lays its LSE out otherwise")
         self._entry_points = functools.cache(self._entry_point)
-        self._entry_points(varlen=True)
+        if "s_aux" in parameters(self._entry_points(varlen=True)) and device.kind == "dcu":
+            self.sinks_keyword = "s_aux"
 
     def _entry_point(self, varlen: bool) -> Any:
         if varlen:
@@ -102,10 +103,23 @@ class Fa2(FlashAttention):
         takes, dcu = parameters(self._entry_points(varlen=True)), self.device.kind == "dcu"
         if "block_table" not in takes or (dcu and "seqused_k" not in takes):
             yield "this release takes no cu_seqlens_q with a page_table"
-        if dcu and signature.features & {Feature.LSE, Feature.SINKS}:
-            yield f"has neither {Feature.LSE.value} nor sinks in a paged prefill on dcu"
+        if dcu and Feature.LSE in signature.features:
+            yield f"takes no {Feature.LSE.value} in a paged prefill on dcu"
+        if dcu and Feature.SINKS in signature.features:
+            yield from self.own_sinks_refusals(signature)
         if dcu and signature.dim % 64:
             yield "takes a paged prefill on dcu only with head sizes in multiples of 64"
+
+    def own_sinks_refusals(self, signature: Signature) -> Iterator[str]:
+        yield from super().own_sinks_refusals(signature)
+        if self.sinks_keyword and (signature.q_dtype != signature.sinks_dtype or signature.heads > _DCU_MOST_SINKS):
+            yield f"takes sinks in q's type, for at most {_DCU_MOST_SINKS} heads"
+
+    def own_sinks(self, request: Request) -> tuple[str, ...]:
+        packed = request.cu_seqlens_q is not None and request.page_table is not None  # There is no LSE to join them by.
+        if self.sinks_keyword and packed and request.sinks is not None:
+            return (self.sinks_keyword,)
+        return super().own_sinks(request)
 
     def attention(self, request: Request) -> Kernel:
         if operands.has_varlen_keys(request):
@@ -116,7 +130,7 @@ class Fa2(FlashAttention):
             launch = self._packed_decode(request)
         else:
             launch = self._packed_prefill(request)
-        wants_lse = operands.needs_lse(request)
+        wants_lse = operands.needs_lse(request) and not self.own_sinks(request)
 
         def attend(each: Request) -> tuple[Tensor, Tensor | None]:
             out, lse = launch(each)[:2]
@@ -125,16 +139,18 @@ class Fa2(FlashAttention):
         return attend
 
     def _varlen(self, request: Request) -> Any:
-        return functools.partial(
-            self._entry_points(varlen=True), max_seqlen_q=unfolded_longest_query(request),
-            max_seqlen_k=operands.most_keys(request), window_size=request.window, **score_options(request),
-        )  # fmt: skip
+        sizes = {"max_seqlen_q": unfolded_longest_query(request), "max_seqlen_k": operands.most_keys(request)}
+        return self._caller(request, self._entry_points(varlen=True), **sizes)
 
     def _with_kvcache(self, request: Request) -> Any:
-        return functools.partial(
-            self._entry_points(varlen=False), num_splits=split_hint(request), return_softmax_lse=True,
-            window_size=request.window, **score_options(request),
-        )  # fmt: skip
+        function = self._entry_points(varlen=False)
+        return self._caller(request, function, num_splits=split_hint(request), return_softmax_lse=True)
+
+    def _caller(self, request: Request, function: Any, **options: Any) -> Any:
+        """It takes a request, for its sinks, ahead of the keywords."""
+        function = functools.partial(function, window_size=request.window, **score_options(request), **options)
+        sinks = self.own_sinks(request)
+        return lambda each, **keywords: function(**keywords, **dict.fromkeys(sinks, each.sinks))
 
     def _packed_decode(self, request: Request) -> Kernel:
         """Varlen would not split the keys."""
@@ -144,7 +160,7 @@ class Fa2(FlashAttention):
         def launch(each: Any) -> tuple[Tensor, Tensor | None]:
             lengths, table = spread(each)
             out, lse = with_kvcache(
-                q=each.q.unsqueeze(1), k_cache=each.k, v_cache=each.v, cache_seqlens=lengths, block_table=table
+                each, q=each.q.unsqueeze(1), k_cache=each.k, v_cache=each.v, cache_seqlens=lengths, block_table=table
             )
             return out[:, 0], lse[..., 0].T.contiguous() if wants_lse else None
 
@@ -157,16 +173,16 @@ class Fa2(FlashAttention):
         def launch(each: Request) -> Any:
             tensors = {"q": each.q, "k": each.k, "v": each.v, "cu_seqlens_q": each.cu_seqlens_q}
             if dcu:
-                return varlen(**tensors, block_table=table(each), seqused_k=lengths(each)), None
+                return varlen(each, **tensors, block_table=table(each), seqused_k=lengths(each)), None
             offsets = operands.offsets_of(lengths(each))
-            return varlen(**tensors, block_table=table(each), cu_seqlens_k=offsets, return_attn_probs=True)
+            return varlen(each, **tensors, block_table=table(each), cu_seqlens_k=offsets, return_attn_probs=True)
 
         return launch
 
     def _varlen_kernel(self, request: Request) -> Kernel:
         varlen = functools.partial(self._varlen(request), return_attn_probs=True)
         return lambda each: varlen(
-            q=each.q, k=each.k, v=each.v, cu_seqlens_q=each.cu_seqlens_q, cu_seqlens_k=each.cu_seqlens_k
+            each, q=each.q, k=each.k, v=each.v, cu_seqlens_q=each.cu_seqlens_q, cu_seqlens_k=each.cu_seqlens_k
         )
 
     def _cached(self, request: Request) -> Kernel:
@@ -174,6 +190,6 @@ class Fa2(FlashAttention):
         table, lengths = operands.whole_rows(request), operands.key_lengths(request)
         paged, with_kvcache = request.page_table is not None, self._with_kvcache(request)
         return lambda each: with_kvcache(
-            q=each.q, k_cache=each.k, v_cache=each.v, cache_seqlens=lengths(each),
+            each, q=each.q, k_cache=each.k, v_cache=each.v, cache_seqlens=lengths(each),
             cache_batch_idx=each.cache_batch_idx, block_table=table(each) if paged else None,
         )  # fmt: skip

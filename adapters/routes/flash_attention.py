@@ -48,14 +48,15 @@ class FlashAttention(Route):
         if {Feature.PAGED, Feature.BATCH_IDX} <= features:
             yield "takes cache_batch_idx only without a page_table"
         if Feature.SINKS in features and signature.single_query:
-            yield from self._decode_sinks_refusals(signature)
+            yield from self.own_sinks_refusals(signature)
         yield from self.kernel_refusals(signature)
 
-    def _decode_sinks_refusals(self, signature: Signature) -> Iterator[str]:
+    def own_sinks_refusals(self, signature: Signature) -> Iterator[str]:
+        """Against leaving the sinks to the kernel."""
         if not self.sinks_keyword or signature.sinks_dtype != torch.bfloat16:
             yield "sinks take launches of their own, which is too slow for decode"
         elif Feature.LSE in signature.features:
-            yield f"takes sinks in decode only without {Feature.LSE.value}"
+            yield f"takes these sinks only without {Feature.LSE.value}"
         else:
             yield from unless_ordinary(signature, "may overflow on sinks far above every score")
 

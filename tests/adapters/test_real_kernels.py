@@ -146,3 +146,27 @@ def test_a_cache_shared_by_stride_zero(vendor):
             call.replace(**{name: call.arguments[name][:1].expand(3, -1, -1, -1) for name in ("k_cache", "v_cache")})
         )
     )
+
+
+_LLAMA = replace(DECODE, heads=32, kv_heads=8, dim=128, lse=False, ordinary=True)
+_UNEVEN = {"q_lens": (1, 0, 1, 1, 1), "k_lens": (3000, 9, 0, 17, 256)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "spec",
+    [
+        replace(_LLAMA, **_UNEVEN),
+        replace(_LLAMA, page_size=64, packed_q=False, scale=0.2),
+        replace(_LLAMA, heads=64, dim=64, window=(127, 0), sinks=torch.bfloat16, **_UNEVEN),
+    ],
+    ids=["pages-of-16", "pages-of-64", "window-and-sinks"],
+)
+def test_flashinfer_decodes_without_a_wait_and_in_a_graph(spec, pytestconfig):
+    call = spec.build(_usable(pytestconfig, "flashinfer"))
+    with attn_hal.use("flashinfer", ordinary_inputs=True):
+        verify(call)
+        graph, results = _captured(call)
+    call.arguments["q"].neg_()
+    graph.replay()
+    compare(call, results)

@@ -52,7 +52,7 @@ RELEASES = {
     "sgl-amx-1.0.1": ("sgl_kernel", "amx", [module("sgl_kernel")], f"{_VARLEN} {_PAGED} mla-decode"),
     "fa2-cuda": ("flash_attn", "rtx5090", [flash_attn.version_2()], f"{_VARLEN} {_PAGES_OF_256} softcap-varlen"),
     "fa2-rocm": ("flash_attn", "mi300", [flash_attn.version_2(128, False)], f"{_VARLEN} {_PAGES_OF_256}"),
-    "fa2-dcu": ("flash_attn", "dcu", [flash_attn.hygon()], f"{_VARLEN} batched-page-64 {_PAGES_OF_64}"),
+    "fa2-dcu": ("flash_attn", "dcu", [flash_attn.hygon()], f"{_VARLEN} batched-page-64 {_ENGINE}"),
     "fa3": ("flash_attn", "h100", [flash_attn.version_3()], _FA3),
     "fa4": ("flash_attn", "b200", package(flash_attn.version_4()), f"{_VARLEN} {_PAGED} {_ENGINE} qv-decode"),
     "fa4-sm110": ("flash_attn", "thor", package(flash_attn.version_4()), "varlen-prefill decode-paged"),

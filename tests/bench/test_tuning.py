@@ -97,7 +97,7 @@ def provider_of(spec, **arguments):
 
 def use_profile(process, tmp_path, **changes):  # noqa: F811
     path = tmp_path / "Profile.json"
-    layer = LayerProfile({"decode": ["gone", "flash_mla", "torch"], "verify": ["torch"]})
+    layer = LayerProfile({"decode": ["flash_mla", " Torch"], "verify": ["torch"]})
     replace(Profile.empty(CPU), layers={LAYER: layer}).write(path)
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     process.set(PROFILE=str(path))
@@ -113,6 +113,12 @@ def test_a_profile_steers_only_its_own_layer_and_phase(process, tmp_path):  # no
         assert provider_of(DECODE) == "native"
 
 
+def test_a_name_that_is_no_provider_is_pointed_out(process, tmp_path):  # noqa: F811
+    use_profile(process, tmp_path, layers={LAYER: {"providers": {"decode": ["gone", "torch"]}}})
+    with pytest.warns(UserWarning, match="'gone', which is no provider"):
+        assert provider_of(DECODE) == "torch"
+
+
 @pytest.mark.parametrize("changes", [{"chip": "another"}, {"triton": "3.0.0"}, {"format": 2, "layers": "new"}])
 def test_a_profile_from_elsewhere_is_passed_over_with_one_warning(process, tmp_path, changes):  # noqa: F811
     use_profile(process, tmp_path, **changes)
@@ -126,6 +132,7 @@ def test_a_profile_from_elsewhere_is_passed_over_with_one_warning(process, tmp_p
     ("changes", "why"),
     [
         ({"format": "1"}, "its format is"),
+        ({"format": math.nan}, "its format is NaN"),
         ({"layers": []}, "layers is \\[\\]"),
         ({"layers": {LAYER: {"providers": {"decode": "torch"}}}}, "expected a list of names"),
         ({"layers": {LAYER: {"tiles": {"prefill": {"warps": 3}}}}}, "warps of prefill is 3"),

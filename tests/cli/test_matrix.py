@@ -18,7 +18,9 @@ _STAND_INS = {
     ("rocm", "flash_attn"): "fa2-rocm",
     ("dcu", "flash_mla"): "flash_mla-hygon",
     ("dcu", "flash_attn"): "fa2-dcu",
-    ("xpu", "ipex"): "ipex-xpu",
+    ("xpu", "sgl_kernel"): "sgl-kernel-xpu",
+    ("sm100", "flashinfer"): "trtllm-gen",
+    ("rocm", "aiter"): "aiter",
 }
 
 

@@ -55,23 +55,32 @@ def version_2(page_step=256, has_softcap=True):
 
 def hygon():
     """flash-attention-das. Its paged varlen ignores return_attn_probs."""
-    made = version_2(64, False)
-    plain = made.flash_attn_varlen_func
+
+    def flash_attn_with_kvcache(
+        q, k_cache, v_cache, cache_seqlens=None, cache_batch_idx=None, block_table=None, softmax_scale=None,
+        causal=False, window_size=(-1, -1), softcap=0.0, num_splits=0, s_aux=None, return_softmax_lse=False,
+    ):  # fmt: skip
+        assert (block_table is None or k_cache.shape[1] == 64) and (s_aux is None or s_aux.dtype == q.dtype)
+        out, lse = fa2(
+            q, k_cache, v_cache, scale=softmax_scale, causal=causal, window=window_size, lengths=cache_seqlens,
+            table=block_table, batch_idx=cache_batch_idx, sinks=s_aux,
+        )  # fmt: skip
+        return (out, lse) if return_softmax_lse else out
 
     def flash_attn_varlen_func(
         q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=0, max_seqlen_k=0, dropout_p=0.0, seqused_k=None,
         q_v=None, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None,
-        deterministic=False, return_attn_probs=False, block_table=None, return_softmax_lse=False, out=None,
+        deterministic=False, return_attn_probs=False, block_table=None, return_softmax_lse=False, out=None, s_aux=None,
     ):  # fmt: skip
-        if block_table is None:
-            sizes = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-            return plain(q, k, v, *sizes, 0.0, softmax_scale, causal, window_size, return_attn_probs=return_attn_probs)
-        assert q.shape[-1] % 64 == 0 and (max_seqlen_q >= 16 or (cu_seqlens_q.diff() == max_seqlen_q).all())
         options = {"scale": softmax_scale, "causal": causal, "window": window_size, "max_q": max_seqlen_q}
+        options["sinks"] = s_aux
+        if block_table is None:
+            out, lse = fa2(q, k, v, cu_q=cu_seqlens_q, cu_k=cu_seqlens_k, **options)
+            return (out, lse, None) if return_attn_probs else out
+        assert q.shape[-1] % 64 == 0 and (max_seqlen_q >= 16 or (cu_seqlens_q.diff() == max_seqlen_q).all())
         return fa2(q, k, v, cu_q=cu_seqlens_q, lengths=seqused_k, table=block_table, **options)[0]
 
-    made.flash_attn_varlen_func = flash_attn_varlen_func
-    return made
+    return module("flash_attn", flash_attn_with_kvcache, flash_attn_varlen_func)
 
 
 def amd_triton():
