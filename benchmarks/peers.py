@@ -26,7 +26,7 @@ LIBRARIES = ("_vllm_fa3_C", "_flashmla_C", "_flashmla_extension_C")
 def fa3(x: Inputs, planned: bool = True) -> Call:
     """FA3 picks its own splits and packing. MLA reaches it as 64-wide q·k plus 512-wide q_v·v."""
     w, ops = x.workload, torch.ops._vllm_fa3_C
-    if w.call in SPARSE_CALLS or (w.call == "mla" and w.fp8):
+    if w.call in SPARSE_CALLS or x.step or (w.call == "mla" and w.fp8):
         raise NotApplicable("has no sparse or FP8 MLA")
     q, k, v, q_v = x.split_latent() if x.v is None else (x.q.to(x.k.dtype), x.k, x.v, None)
     paged = x.page_table is not None
@@ -65,7 +65,7 @@ def flash_mla(x: Inputs) -> Call:
     w, ops = x.workload, torch.ops._flashmla_C
     if w.call == "sparse-prefill":
         return functools.partial(ops.sparse_prefill_fwd, x.q, x.k, x.indices, x.scale, w.dim_v, None, None, None)
-    if w.call not in ("mla", "sparse-decode") or w.page != 64 or w.mix:
+    if w.call not in ("mla", "sparse-decode", "v4-decode") or w.page != 64 or w.mix:
         raise NotApplicable("takes only MLA on pages of 64, with queries of one length")
     dense = x.k, w.dim_v, x.kv_lengths, x.page_table, x.scale, w.causal
     if w.fp8:
@@ -77,15 +77,23 @@ def flash_mla(x: Inputs) -> Call:
     def call(plan: Any = None, splits: Any = None) -> Any:
         if w.call == "mla":
             return ops.dense_decode_fwd(x.q, *dense, plan, splits, None)
+        v4 = x.step.keywords if x.step else {}
         return ops.sparse_decode_fwd(
-            x.q, x.k, x.indices,
-            None, None,  # topk_length, attn_sink
+            x.q, v4.get("k_cache", x.k), v4.get("indices", x.indices),
+            None, v4.get("attn_sink"),  # topk_length, attn_sink
             plan, splits,
-            None, None, None,  # extra_kv, extra_indices, extra_topk_length
+            v4.get("extra_k_cache"), v4.get("extra_indices_in_kvcache"), None,  # the last is extra_topk_length
             w.dim_v, x.scale, None, False,
         )  # fmt: skip
 
     return functools.partial(call, *call()[2:])
+
+
+def torch_topk(x: Inputs) -> Call:
+    w = x.workload
+    if w.call != "topk" or {*w.kv_lengths} != {w.kv} or x.max_q > 1 or w.topk > w.kv:
+        raise NotApplicable("takes only a top-k of whole rows")
+    return lambda: torch.topk(x.q, w.topk, sorted=False).indices
 
 
 def load_peers(folder: str | Path) -> list[Contender]:
@@ -99,6 +107,7 @@ def load_peers(folder: str | Path) -> list[Contender]:
         Contender("FA3", fa3, variant="planned beforehand"),
         Contender("FA3", functools.partial(fa3, planned=False), variant="plans in the call"),
         Contender("FlashMLA", flash_mla),
+        Contender("torch.topk", torch_topk),
     ]
     if importlib.util.find_spec("flashinfer"):
         from flashinfer_peers import PEERS

@@ -39,6 +39,8 @@ class Contender:
 def our_call(x: Inputs) -> "functools.partial[Any]":
     """The public call for these inputs, spelled as SGLang spells it, under whatever `attn_hal.use` is in force."""
     w = x.workload
+    if x.step is not None:
+        return x.step
     if w.call == "sparse-prefill":
         return functools.partial(flash_mla.flash_mla_sparse_fwd, x.q, x.k, x.indices, x.scale, w.dim_v)  # type: ignore[arg-type]
     descale = x.descale.expand(w.batch, 1) if w.through_qv and x.descale is not None else x.descale
@@ -114,7 +116,7 @@ def _cudnn(x: Inputs) -> Call:
 
 def _gather_and_sdpa(x: Inputs) -> Call:
     w = x.workload
-    if w.call in SPARSE_CALLS or w.sinks or w.softcap:
+    if w.call in SPARSE_CALLS or x.step or w.sinks or w.softcap:
         raise NotApplicable("has no sinks, softcap or sparse attention")
     dtype = DTYPES[w.dtype]
     queries = x.q.flatten(0, -3).to(dtype).split(w.q_lengths)

@@ -1,14 +1,19 @@
 """A workload's tensors, in enough copies that no call finds its cache in the device's own."""
 
+import functools
 import itertools
 import math
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_hal.bench.workload import DTYPES, LATENT_CALLS, SPARSE_CALLS, Workload
+from attn_hal.bench.slots import shuffled_table, top_k_slots
+from attn_hal.bench.sparse_steps import step_call
+from attn_hal.bench.workload import DTYPES, LATENT_CALLS, SPARSE_CALLS, STEP_CALLS, Workload
 from attn_hal.flash_mla import pack_fp8_cache
 
 FP8 = torch.float8_e4m3fn
@@ -34,6 +39,8 @@ class Inputs:
     indices: Tensor | None
     sinks: Tensor | None
     descale: Tensor | None  # ones, for an FP8 cache: (batch, kv heads), or (1,) for mla
+    # A step of a sparse model, with every argument by keyword. `q` and `k` are its first two, and the rest is unused.
+    step: "functools.partial[Any] | None" = None
 
     @property
     def scale(self) -> float:
@@ -67,6 +74,8 @@ def make_inputs(workload: Workload, device: torch.device | str, copies: int | No
         copies = min(max(2, wanted), _MAX_COPIES, _MAX_BYTES // held)
 
     def copy() -> Inputs:
+        if first.step is not None:
+            return deepcopy(first)  # It keeps the padding between pages.
         return replace(first, q=first.q.clone(), k=first.k.clone(), v=None if first.v is None else first.v.clone())
 
     return [first, *(copy() for _ in range(copies - 1))]
@@ -82,6 +91,13 @@ def _random_inputs(w: Workload, device: torch.device) -> Inputs:
     def ints(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
+    if w.call in STEP_CALLS:
+        step, lengths = step_call(w, generator), ints(w.kv_lengths)
+        q, k = (each[0] if isinstance(each, tuple) else each for each in [*step.keywords.values()][:2])
+        offsets = [ints([0, *itertools.accumulate(each)]) for each in (w.q_lengths, w.kv_lengths)]
+        return Inputs(
+            w, q, k, None, None, lengths, offsets[0], offsets[1], max(w.q_lengths), w.kv, None, None, None, step
+        )
     # Under fp8="cache" q holds FP8 values in a wide type, so a peer that needs an FP8 q gets the same numbers.
     q = normal(sum(w.q_lengths), w.heads, w.dim).to(FP8 if w.fp8 is True else dtype)
     if w.call in ("mla", "sparse-decode") and not w.mix:
@@ -89,7 +105,7 @@ def _random_inputs(w: Workload, device: torch.device) -> Inputs:
     table = None
     slots: tuple[int, ...] = (sum(w.kv_lengths),)
     if w.call not in ("varlen", "sparse-prefill"):
-        table, pages = _shuffled_table(w, generator)
+        table, pages = shuffled_table(w, generator)
         slots = pages, w.page
     k = normal(*slots, w.kv_heads, w.dim)
     descale_shape = (1,) if w.call == "mla" else (w.batch, w.kv_heads)
@@ -104,33 +120,7 @@ def _random_inputs(w: Workload, device: torch.device) -> Inputs:
         cu_seqlens_k=ints([0, *itertools.accumulate(w.kv_lengths)]),
         max_q=max(w.q_lengths),
         max_kv=w.context or max(w.kv_lengths),
-        indices=_top_k_slots(w, table, generator) if w.call in SPARSE_CALLS else None,
+        indices=top_k_slots(w, table, generator) if w.call in SPARSE_CALLS else None,
         sinks=normal(w.heads, fp8=False) if w.sinks else None,
         descale=torch.ones(1, device=device).expand(descale_shape) if w.fp8 else None,
     )
-
-
-def _shuffled_table(w: Workload, generator: torch.Generator) -> tuple[Tensor, int]:
-    """The table and the pool's size. Unused entries name page 0, which some peers read."""
-    device, shared = generator.device, w.shared_pages
-    own = [math.ceil(length / w.page) - shared for length in w.kv_lengths]
-    order = torch.randperm(shared + sum(own), generator=generator, device=device, dtype=torch.int32)
-    table = order.new_zeros(w.batch, max(shared + max(own), math.ceil(w.context / w.page)))
-    used = torch.arange(max(own), device=device) < torch.tensor(own, device=device)[:, None]
-    table[:, :shared] = order[:shared]
-    table[:, shared : shared + max(own)][used] = order[shared:]
-    return table, len(order)
-
-
-def _top_k_slots(w: Workload, table: Tensor | None, generator: torch.Generator) -> Tensor:
-    """For each query, distinct random keys at or before it; -1 where there are too few."""
-    device, queries = generator.device, w.q_lengths[0]
-    width = max(*w.kv_lengths, w.topk)
-    position = torch.tensor(w.kv_lengths, device=device)[:, None] - queries + torch.arange(queries, device=device)
-    scores = torch.rand(w.batch, queries, width, generator=generator, device=device)
-    scores, keys = scores.masked_fill_(torch.arange(width, device=device) > position[..., None], -1).topk(w.topk)
-    keys = keys.masked_fill(scores < 0, 0)
-    if table is not None:
-        keys = table.gather(1, keys.flatten(1) // w.page).view_as(keys) * w.page + keys % w.page
-    slots = keys.masked_fill(scores < 0, -1).int()
-    return slots if table is not None else slots.view(queries, 1, w.topk)

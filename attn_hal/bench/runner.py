@@ -11,6 +11,7 @@ from torch import Tensor
 from attn_hal.bench.contenders import Call, Contender, NotApplicable, provider
 from attn_hal.bench.inputs import Inputs, last_level_cache_bytes, make_inputs
 from attn_hal.bench.results import Cell, Row
+from attn_hal.bench.sparse_steps import comparable
 from attn_hal.bench.timing import Rates, interleave, sampler
 from attn_hal.bench.workload import Workload
 
@@ -81,7 +82,10 @@ def _compare(entries: list[_Entry], inputs: Sequence[Inputs]) -> str | None:
         return None
     tolerance, q_lengths = inputs[0].workload.tolerance, inputs[0].workload.q_lengths
     for entry in entries:
-        error = relative_error(entry.output, judge.output, q_lengths)
+        outputs = [_output(each.output) for each in (entry, judge)]
+        if (step := inputs[0].step) is not None:
+            outputs = [comparable(inputs[0].workload, step, output) for output in outputs]
+        error = relative_error(outputs[0], outputs[1], q_lengths)
         entry.cell.error = error if math.isfinite(error) else None
         if error > tolerance:
             entry.cell.status = "differs"

@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from attn_hal.bench.workload import CALLS, DTYPES, LATENT_CALLS, SPARSE_CALLS, Workload
+from attn_hal.bench.workload import CALLS, DTYPES, LATENT_CALLS, PICKING_CALLS, SPARSE_CALLS, STEP_CALLS, Workload
 from attn_hal.hal.files import read_json
 
-BUILT_IN = ("standard", "traffic", "extra")
+BUILT_IN = ("standard", "traffic", "extra", "sparse")
 _FIELDS = [field.name for field in dataclasses.fields(Workload)] + ["q16"]
 _LEAST = {"kv": 1, "batch": 1, "q": 0, "heads": 1, "kv_heads": 1, "dim": 1, "dim_v": 1, "page": 1, "topk": 1}
 _LEAST |= {"window": -1, "context": 0, "shared": 0}
 _MOST = 2**31 - 1  # Lengths and offsets are int32.
 _MOST_SEQUENCES = 2**24
 _ONLY_FOR = {
-    "batch": ("kvcache", "varlen", "mla", "sparse-decode"),
+    "batch": ("kvcache", "varlen", "mla", "sparse-decode", *STEP_CALLS),
     "kv_heads": ("kvcache", "varlen"),
     "dim": ("kvcache", "varlen", "mla"),
     "dim_v": ("kvcache", "varlen", "mla"),
-    "page": ("kvcache", "mla", "sparse-decode"),
-    "topk": SPARSE_CALLS,
+    "page": ("kvcache", "mla", "sparse-decode", "paged-logits", "v4-decode"),
+    "topk": (*SPARSE_CALLS, *PICKING_CALLS),
     "window": ("kvcache", "varlen"),
-    "sinks": ("kvcache", "varlen"),
+    "sinks": ("kvcache", "varlen", "v4-decode"),
     "fp8": ("kvcache", "varlen", "mla"),
     "mix": ("kvcache", "varlen", "mla"),
     "context": ("kvcache", "mla"),
@@ -70,7 +70,7 @@ def _parse(row: Any) -> Workload:
     if not isinstance(row, dict):
         raise ValueError(f"it is {row!r}, expected an object")
     given = {key: _checked(key, value) for key, value in row.items() if value is not None}
-    for key in ("name", "call", *["kv"] * ("mix" not in given), *["topk"] * (given.get("call") in SPARSE_CALLS)):
+    for key in ("name", "call", *["kv"] * ("mix" not in given), *["topk"] * (given.get("call") in _ONLY_FOR["topk"])):
         if key not in given:
             raise ValueError(f"{key} is missing")
     if "mix" in given and (clashing := [key for key in ("batch", "q", "kv", "skew") if given.get(key)]):
@@ -107,7 +107,7 @@ def _check_lengths(w: Workload) -> None:
     for _, q, kv in w.mix or [(w.batch, w.q, w.kv)]:
         if q > kv:
             raise ValueError(f"q is {q}, expected at most kv ({kv}), which counts the query's tokens")
-    if w.call in LATENT_CALLS and w.skew and len(set(w.q_lengths)) > 1:
+    if w.call in (*LATENT_CALLS, *STEP_CALLS) and w.skew and len(set(w.q_lengths)) > 1:
         raise ValueError(f"skew gives queries of several lengths, which {w.call} can't take")
     if 0 < w.context < max(lengths):
         raise ValueError(f"context is {w.context}, expected at least the longest sequence's {max(lengths)} keys")

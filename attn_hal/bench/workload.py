@@ -4,11 +4,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from attn_hal.hal.formats import V32
+from attn_hal.hal.formats import V4, V32
 
 SPARSE_CALLS = ("sparse-decode", "sparse-prefill")
 LATENT_CALLS = ("mla", *SPARSE_CALLS)
-CALLS = ("kvcache", "varlen", *LATENT_CALLS)
+# The steps of a sparse model. Their inputs are made in sparse_steps.py.
+LOGITS_CALLS, PICKING_CALLS = ("logits", "paged-logits"), ("topk", "v4-decode")
+STEP_CALLS = (*LOGITS_CALLS, *PICKING_CALLS)
+CALLS = ("kvcache", "varlen", *LATENT_CALLS, *STEP_CALLS)
+V4_WINDOW = 128
 DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp16", "float16"), torch.float16),
@@ -52,6 +56,9 @@ class Workload:
             "dim_v": V32.latent if latent else self.dim or 128,
             "page": _FLASH_MLA_PAGE if latent else 16,
         }
+        if self.call in STEP_CALLS:
+            dim = V4.dim if self.call == "v4-decode" else 128
+            defaults = {"kv_heads": 1, "dim": dim, "dim_v": dim, "page": _FLASH_MLA_PAGE}
         for field, default in defaults.items():
             object.__setattr__(self, field, getattr(self, field) or default)
         if self.mix:
@@ -83,6 +90,8 @@ class Workload:
     @property
     def tolerance(self) -> float:
         """The relative L2 distance within which two outputs agree."""
+        if self.call == "topk":
+            return 0
         return 5e-2 if self.fp8 else 1e-2
 
     @property
@@ -96,18 +105,28 @@ class Workload:
 
         lengths = zip(self.q_lengths, self.kv_lengths, strict=True)
         seen = sum(pairs(kv) - pairs(kv - q) if self.causal else q * kv for q, kv in lengths)
-        return 2 * seen * self.heads * (self.dim + self.dim_v)
+        if self.call == "v4-decode":
+            seen += V4_WINDOW * sum(self.q_lengths)
+        depth = 0 if self.call == "topk" else self.dim + self.dim_v * (self.call not in LOGITS_CALLS)
+        return 2 * seen * self.heads * depth
 
     @property
     def token_bytes(self) -> int:
         if self.call == "sparse-decode":
             return V32.token_bytes
+        if self.call in STEP_CALLS:
+            return V4.token_bytes if self.call == "v4-decode" else self.dim + 4
         width = self.dim if self.call in LATENT_CALLS else self.dim + self.dim_v
         return self.kv_heads * width * (1 if self.fp8 else DTYPES[self.dtype].itemsize)
 
     @property
     def bytes_moved(self) -> int:
         """The visible part of the cache, q and the output, once each."""
+        rows, scores = sum(self.q_lengths), sum(q * kv for q, kv in zip(self.q_lengths, self.kv_lengths, strict=True))
+        if self.call == "topk":
+            return 4 * (scores + rows * self.topk)
+        if self.call in LOGITS_CALLS:
+            return (sum(self.kv_lengths) + rows * self.heads) * self.token_bytes + 4 * scores
 
         def visible(q: int, kv: int) -> int:
             return min(kv, q * self.topk or (q + self.window if self.window >= 0 else kv))
@@ -118,6 +137,7 @@ class Workload:
         keys = sum(seen) - sum(in_prefix) + max(in_prefix)
         size = DTYPES[self.dtype].itemsize
         row = self.dim * (1 if self.fp8 is True else size) + self.dim_v * size
+        keys += V4_WINDOW * rows * (self.call == "v4-decode")
         return keys * self.token_bytes + sum(self.q_lengths) * self.heads * row
 
     def tiny(self, batch: int = 2, q: int = 256, kv: int = 512) -> "Workload":

@@ -33,7 +33,9 @@ def bench(
         list[str] | None,
         typer.Option("--providers", "-p", help="As in 'triton,torch'. Default: all usable, less torch on a GPU."),
     ] = None,
-    suite: Annotated[str, typer.Option(help="'standard', 'traffic', 'extra', or your own JSON file.")] = "standard",
+    suite: Annotated[
+        str, typer.Option(help="'standard', 'traffic', 'extra', 'sparse', or your own JSON file.")
+    ] = "standard",
     device: Annotated[str | None, typer.Option(help="As in 'cpu' or 'cuda:1'. Default: a GPU if present.")] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time the batch-invariant mode.")] = False,
     repeats: Annotated[int | None, typer.Option(min=1, help="Samples per median. Default: GPU 9, CPU 11.")] = None,

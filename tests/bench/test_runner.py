@@ -21,6 +21,7 @@ from attn_hal.bench import (
 )
 from attn_hal.bench.compiling import compile_ahead
 from attn_hal.bench.suite import BUILT_IN
+from attn_hal.bench.workload import STEP_CALLS
 from attn_hal.fallbacks.native.attention import AttentionPlanner
 
 SMALL = Workload("small", "kvcache", 40, batch=2, heads=4, kv_heads=2, dim=32)
@@ -50,8 +51,20 @@ def taking(clock, name, us, factor=1.0, **options):
 def test_every_shipped_row_runs_and_agrees_with_the_baseline(workload):
     tiny = dataclasses.replace(workload.tiny(q=20, kv=70), topk=min(workload.topk, 32))
     row = run_workload(tiny, [provider("torch"), *baselines("cpu")], "cpu", repeats=1)
-    no_baseline = workload.sinks or workload.topk or workload.softcap
+    no_baseline = workload.sinks or workload.topk or workload.softcap or workload.call in STEP_CALLS
     assert [cell.status for cell in row.cells.values()] == ["ok", "skipped" if no_baseline else "ok"], str(row)
+
+
+@pytest.mark.parametrize("call", STEP_CALLS)
+def test_a_sparse_step_is_judged_on_what_it_defines(call):
+    workload = Workload("step", call, 300, batch=3, q=2, heads=4, topk=120 * (call in ("topk", "v4-decode")), skew=True)
+    wrong = Contender("wrong", lambda x: lambda: _first(our_call(x)()).flip(0), peer=False)
+    row = run_workload(workload, [provider("torch"), provider("native"), wrong], "cpu", repeats=1)
+    assert [cell.status for cell in row.cells.values()] == ["ok", "ok", "differs"], str(row)
+
+
+def _first(result):
+    return result[0] if isinstance(result, tuple) else result
 
 
 @pytest.mark.parametrize("q", [1, 3, 40])
