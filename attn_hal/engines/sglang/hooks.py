@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from attn_hal.engines.sglang import patches
+from attn_hal.engines.sglang import patches, sparse
 
 _CHECKED_RELEASES = "0.5.4 to 1.0.1"
 
@@ -48,6 +48,7 @@ _DEEPSEEK, _DEEPSEEK_PARTS = "srt.models.deepseek_v2", "srt.models.deepseek_comm
 _FA3_WRAPPERS = "kernels.ops.attention.flash_attention_v3", "jit_kernel.flash_attention_v3"
 _FA3, _MLA, _CPU, _MERGE = "fa3 on every device", "attn_hal_mla", "running on a CPU", "long MLA prefixes off CUDA"
 _DRAFTS, _DETERMINISM = f"speculation on {_MLA}", "deterministic inference with MLA"
+_INDEXER, _JIT_TOPK = "the indexer of sparse models", "kernels.ops.attention.dsv4.topk"
 _listed = functools.partial(Hook, modules=_LISTS, patch=patches.list_mla_backends)
 # fmt: off
 HOOKS = (
@@ -78,6 +79,9 @@ HOOKS = (
     Hook("DeepseekV2AttentionMLA", (_DEEPSEEK,), patches.supply_merge, _MERGE, optional=True),
     Hook("DeepseekMHAForwardMixin", (f"{_DEEPSEEK_PARTS}.attention_forward_methods.forward_mha",),
          patches.supply_merge, _MERGE, optional=True),
+
+    Hook("resolve_fp8_mqa_logits_fn", (f"{_ATTENTION}.dsa.utils",), sparse.supply_logits, _INDEXER, optional=True),
+    Hook("topk_transform_paged_v2", (_JIT_TOPK,), sparse.supply_topk_on_cpu, _INDEXER, optional=True),
 
     Hook("ModelRunner.model_specific_adjustment", (_RUNNER,), patches.allow_mla_on_cpu, _CPU, optional=True),
     Hook("support_triton", ("srt.utils.common",), patches.avoid_triton_on_cpu, _CPU, optional=True),
