@@ -75,6 +75,7 @@ def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
         has_sinks=uses(Feature.SINKS),
         has_softcap=uses(Feature.SOFTCAP),
         has_spans=uses(Feature.MM_PREFIX),
+        large_softcap=signature.large_softcap,
         has_alibi=uses(Feature.ALIBI),
         positive_scale=uses(Feature.SOFTCAP) or (signature.plain_scale and not descaled),
         has_left_edge=uses(Feature.WINDOW) or uses(Feature.CHUNK),

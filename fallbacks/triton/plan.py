@@ -88,7 +88,7 @@ class AttentionPlanner(Planner):
             max_splits=max_splits,
             partials_at=(DESCRIPTORS_AT + programs * kernel.descriptor_bytes) // 4,
             scratch_rows=0 if unsplit else min(rows * max_splits, _PARTIALS_BUDGET // (4 * row_floats)),
-            programs=max(programs - tile.rehearses, 1),  # One starts late, on the SM that made the plan.
+            programs=programs,
             block_m=tile.block_m,
             block_n=tile.block_n,
             row_grain=tile.row_grain or tile.block_m,

@@ -416,6 +416,7 @@ def _facts(request: Request) -> dict[str, Any]:
         "sinks_dtype": None if request.sinks is None else request.sinks.dtype,
         "uniform_length": request.uniform_seqlen_k is not None,
         "plain_scale": request.scale >= 2**-10,
+        "large_softcap": request.softcap > 256,
         "single_split": request.single_split,
         "cache_format": packed,
         "empty_lse": request.empty_lse,

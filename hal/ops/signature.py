@@ -72,6 +72,7 @@ class Signature:
     few_queries: bool = False  # as `single_query`, but at most FEW_QUERIES. Only a profile makes it True.
     ordinary_inputs: bool = False  # The caller's promise: see docs/providers.md. The resolver fills it in.
     extra_topk: int | None = None  # None without a second cache
+    large_softcap: bool = False  # above 256, for kernels whose tanh is coarse near 0
 
     def __str__(self) -> str:
         return f"{self.op.value} on {self.device} ({self.describe(self.features)})"

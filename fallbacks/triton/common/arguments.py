@@ -114,7 +114,7 @@ class Schedule(NamedTuple):
     combiners: Value = 0  # programs of the combine kernel for each sequence
 
     # The queues.
-    programs: Value = 0  # that the plan counts on; 0 where there is no plan
+    programs: Value = 0  # that take from them; 0 where there is no plan
     block_m: Value = 0  # of those programs, for the plan kernel
     block_n: Value = 0
     row_grain: Value = 0
@@ -133,7 +133,6 @@ class Tile:
     warps: int
     stages: int
     queued: bool = False  # whether work comes from the queues, or from the line
-    rehearses: bool = False  # a program runs an empty work while it waits for the plan
     row_grain: int = 0  # the kernel skips empty rows this many at a time; 0 where it does not
     prefetch_pages: bool = True
     tma_keys: int = 0  # keys in one TMA copy; 0 where it is not used
@@ -174,6 +173,7 @@ class KernelConfig:
     one_scale: bool  # q·k and qv·v have the same factor
     has_sinks: bool
     has_softcap: bool
+    large_softcap: bool
     has_alibi: bool
     has_spans: bool
     positive_scale: bool  # known, so that a row's maximum can be found before scaling

@@ -12,9 +12,6 @@ import triton.language as tl
 from attn_hal.fallbacks.triton.common.arguments import INF, LOG2E, Value
 from attn_hal.fallbacks.triton.common.sequence import clamp
 
-# Near 0, tanh by exp2 is off by about 2e-7, which the cap magnifies.
-_LARGEST_PLAIN_CAP = tl.constexpr(256.0)
-
 
 class RowMask(NamedTuple):
     """What some rows see: the keys [low, high)."""
@@ -83,9 +80,10 @@ def _tanh(C: tl.constexpr, exponent: Value) -> Value:
 
 @triton.jit
 def _softcap(S: Value, C: tl.constexpr, scores: Value, scale: Value) -> Value:
-    if S.softcap <= _LARGEST_PLAIN_CAP:
+    if not C.large_softcap:
         scores = _tanh(C, scores * (scale * (2.0 / S.softcap)))
     else:
+        # Near 0, tanh by exp2 is off by about 2e-7, which a large cap would magnify.
         cap, scores = S.softcap * LOG2E, scores * scale
         x = scores * (1.0 / cap)
         series = scores * (1.0 + x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0))
@@ -94,9 +92,9 @@ def _softcap(S: Value, C: tl.constexpr, scores: Value, scale: Value) -> Value:
 
 
 @triton.jit
-def _softcap_scale(S: Value) -> Value:
+def _softcap_scale(S: Value, C: tl.constexpr) -> Value:
     """What the result of `_softcap` still needs."""
-    return tl.where(S.softcap <= _LARGEST_PLAIN_CAP, S.softcap * LOG2E, 1.0)
+    return tl.cast(1.0, tl.float32) if C.large_softcap else S.softcap * LOG2E
 
 
 @triton.jit
@@ -105,7 +103,7 @@ def transform_scores(
 ) -> Value:
     """From scores that need `scale`, those that `logit_scale` makes base-2 logits. The others broadcast to them."""
     if C.has_softcap:
-        scores, scale = _softcap(S, C, scores, scale), _softcap_scale(S)
+        scores, scale = _softcap(S, C, scores, scale), _softcap_scale(S, C)
     if C.has_alibi:
         seq, heads = work.seq, work.kv_head * C.group + rows % C.group
         slopes = tl.load(P.alibi_slopes + seq.batch.to(tl.int64) * S.alibi_batch + heads)
@@ -120,5 +118,5 @@ def logit_scale(S: Value, C: tl.constexpr, scale: Value) -> Value:
     if C.has_alibi:
         scale = tl.cast(1.0, tl.float32)
     elif C.has_softcap:
-        scale = _softcap_scale(S)
+        scale = _softcap_scale(S, C)
     return scale

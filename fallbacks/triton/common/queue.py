@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.common.results import Splits, records
-from attn_hal.fallbacks.triton.common.sequence import Sequence, clamp, load_sequence
-from attn_hal.fallbacks.triton.common.work import Work, block_count, ceil_div, split_of, whole_tile
+from attn_hal.fallbacks.triton.common.sequence import clamp, load_sequence
+from attn_hal.fallbacks.triton.common.work import block_count, ceil_div, split_of, whole_tile
 
 # The plan's header: each queue's next ticket, each one's length, the programs that start on the first, and how many
 # rows were split.
@@ -26,8 +25,8 @@ FIRST_SLOT, ROWS_BEFORE, TABLES = tl.constexpr(4), tl.constexpr(5), tl.constexpr
 ROW_MULTIPLE = tl.constexpr(4)
 
 
-# In place of a ticket: it must be claimed; it is the program's first; the program is yet to rehearse.
-_CLAIM, _FIRST, _REHEARSAL = tl.constexpr(-1), tl.constexpr(-2), tl.constexpr(-3)
+# In place of a ticket: it must be claimed, or it was claimed early.
+_CLAIM, _CLAIMED = tl.constexpr(-1), tl.constexpr(-2)
 
 
 class Cursor(NamedTuple):
@@ -36,6 +35,7 @@ class Cursor(NamedTuple):
     length: Value  # of that queue
     other_length: Value
     queues_left: Value
+    early_ticket: Value  # in a warp's first thread alone
 
 
 @triton.jit
@@ -62,50 +62,20 @@ def _last_at_most(rising: Value, count: Value, value: Value) -> Value:
 
 
 @triton.jit
-def start_in_queue(S: Value, C: tl.constexpr) -> Value:
-    program = tl.program_id(0)
-    zero, ticket = program * 0, tl.where(S.schedule.programs > 0, _REHEARSAL if C.tile.rehearses else _FIRST, program)
-    return Cursor(zero, ticket, zero, zero, zero + 2)
-
-
-@triton.jit
-def _bring_into_l1(C: tl.constexpr, integers: Value, count: Value) -> None:
-    """Up to 256 of them, a sector to a thread. Each later miss would wait behind the keys."""
-    if C.ptx:
-        code: tl.constexpr = """{ .reg .pred p; .reg .u32 at; .reg .u64 address; mov.u32 at, %laneid; shl.b32 at, at, 3;
-            setp.lt.s32 p, at, $2; mad.wide.u32 address, at, 4, $1; @p ld.relaxed.cta.global.u32 at, [address];
-            mov.u32 $0, 0; }"""
-        tl.inline_asm_elementwise(code, "=r,l,r", [integers.to(tl.int64), count], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def _open_plan(P: Value, S: Value, C: tl.constexpr) -> Value:
-    """A program's first ticket follows from its number. One that the plan does not count on claims its own."""
-    wait_for_previous_kernel(C)
-    for first in tl.static_range(0, 1024, 256):
-        _bring_into_l1(C, records(P, S, C) + first, ROWS_BEFORE * S.sequences - first)
-    if C.varlen_q:
-        _bring_into_l1(C, P.cu_seqlens_q, S.sequences + 1)
-    if C.has_seqused_k:
-        _bring_into_l1(C, P.seqused_k, S.sequences)
-    header, program = plan_header(P), tl.program_id(0)
-    first_of_second = tl.load(header + COMPUTE_PROGRAMS)
-    lengths, second = (tl.load(header + LENGTH), tl.load(header + LENGTH + 1)), program >= first_of_second
-    ticket = tl.where(program < S.schedule.programs, tl.where(second, program - first_of_second, program), _CLAIM)
-    return (
-        second.to(tl.int32),
-        ticket,
-        tl.where(second, lengths[1], lengths[0]),
-        tl.where(second, lengths[0], lengths[1]),
-    )
-
-
-@triton.jit
-def _rehearsal(C: tl.constexpr, work: Value) -> Value:
-    """Two blocks with no rows and no keys. While the plan is made, they bring the kernel's code from memory."""
-    zero = work.kv_head * 0
-    seq, slot = Sequence(zero, zero, zero, zero, zero, zero), -(tl.program_id(0) & 1)
-    return Work(seq, zero, zero, zero, zero, zero + 2 * C.tile.block_n, zero, zero, slot)
+def start_in_queue(P: Value, S: Value) -> Value:
+    """A program's first ticket follows from its number."""
+    ticket = tl.program_id(0)
+    queue, length, other_length = ticket * 0, ticket * 0, ticket * 0
+    if S.schedule.programs > 0:
+        header = plan_header(P)
+        first_of_second, lengths = (
+            tl.load(header + COMPUTE_PROGRAMS),
+            (tl.load(header + LENGTH), tl.load(header + LENGTH + 1)),
+        )
+        second = ticket >= first_of_second
+        queue, ticket = second.to(tl.int32), tl.where(second, ticket - first_of_second, ticket)
+        length, other_length = tl.where(second, lengths[1], lengths[0]), tl.where(second, lengths[0], lengths[1])
+    return Cursor(queue, ticket, length, other_length, queue * 0 + 2, queue * 0)
 
 
 @triton.jit
@@ -120,13 +90,14 @@ def _place_tile(S: Value, C: tl.constexpr, keys: Value, tiles: Value, local: Val
 
 @triton.jit
 def take_from_queue(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
-    queue, ticket, length, other_length, queues_left = cursor
-    rehearsing = ticket == _REHEARSAL
-    if (S.schedule.programs > 0) & ~rehearsing:
-        if ticket == _FIRST:
-            queue, ticket, length, other_length = _open_plan(P, S, C)
+    queue, ticket, length, other_length, queues_left, early_ticket = cursor
+    if S.schedule.programs > 0:
         if ticket == _CLAIM:
             ticket = tl.atomic_add(plan_header(P) + NEXT_TICKET + queue, 1, sem="relaxed")
+        if C.tile.tma_keys > 0:
+            code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+            early = tl.inline_asm_elementwise(code, "=r,r", [early_ticket], tl.int32, is_pure=False, pack=1)
+            ticket = tl.where(ticket == _CLAIMED, early, ticket)
         exists = ticket < length
         rank, local = _last_at_most(plan_table(P, S, C, FIRST_TICKET + queue), S.sequences, tl.where(exists, ticket, 0))
         index = tl.load(plan_table(P, S, C, ORDER) + rank)
@@ -136,9 +107,9 @@ def take_from_queue(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value
             queue, length, queues_left = 1 - queue, other_length, queues_left - 1
     else:
         # With no plan, each program has one tile.
-        each, ticket = tl.maximum(S.schedule.row_tiles, 1) * C.kv_heads, tl.maximum(ticket, 0)
+        each = S.schedule.row_tiles * C.kv_heads
         exists, index, local = ticket >= 0, ticket // each, ticket % each
-        splits, slot, queues_left = ticket * 0 + 1, ticket * 0, tl.where(rehearsing, queues_left, 0)
+        splits, slot, queues_left = ticket * 0 + 1, ticket * 0, ticket * 0
     seq = load_sequence(P, S, C, index)
     rows = seq.q_len * C.group
     tiles = tl.maximum(ceil_div(rows, C.tile.block_m), 1)
@@ -148,9 +119,20 @@ def take_from_queue(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value
     whole = whole_tile(P, S, C, seq, kv_head, tl.where(exists, first_row, -1))
     slot = tl.where(splits > 1, slot + (ordinal * C.kv_heads + kv_head) * rows, -1)
     work = split_of(C, whole, ordinal, ceil_div(block_count(C, whole), splits), slot)
-    if C.tile.rehearses and rehearsing:
-        work = _rehearsal(C, work)
-    return work, Cursor(queue, tl.where(rehearsing, _FIRST, _CLAIM), length, other_length, queues_left)
+    return work, Cursor(queue, ticket * 0 + _CLAIM, length, other_length, queues_left, early_ticket)
+
+
+@triton.jit
+def claim_early(P: Value, cursor: Value, wanted: Value) -> Value:
+    """Ask for the next ticket without waiting for it, since it would come behind this work's keys. For one warp."""
+    queue, ticket, length, other_length, queues_left, _ = cursor
+    wanted &= (ticket == _CLAIM) & (queues_left > 0)
+    # Given one address for all threads, the assembler would share out the result at once, and so wait for it.
+    code: tl.constexpr = """{ .reg .pred p; .reg .u32 thread; .reg .u64 at; mov.u32 thread, %laneid; mov.u32 $0, 0;
+        mad.wide.u32 at, thread, 4, $1; setp.lt.u32 p, thread, $2; @p atom.relaxed.gpu.global.add.u32 $0, [at], 1; }"""
+    operands = [(plan_header(P) + NEXT_TICKET + queue).to(tl.int64), wanted.to(tl.int32)]
+    early = tl.inline_asm_elementwise(code, "=&r,l,r", operands, tl.int32, is_pure=False, pack=1)
+    return Cursor(queue, tl.where(wanted, _CLAIMED, ticket), length, other_length, queues_left, early)
 
 
 @triton.jit

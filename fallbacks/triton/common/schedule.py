@@ -12,10 +12,8 @@ from attn_hal.fallbacks.triton.common.queue import start_in_queue, take_from_que
 @triton.jit
 def first_cursor(P: Value, S: Value, C: tl.constexpr, threads: Value) -> Value:
     """Where this program starts, once its inputs are ready. `threads` is arange(PLAN_WIDTH)."""
-    # The plan kernel has waited for the inputs already.
-    if not C.tile.queued or S.schedule.programs == 0:
-        wait_for_previous_kernel(C)
-    return start_in_queue(S, C) if C.tile.queued else start_on_line(P, S, C, threads)
+    wait_for_previous_kernel(C)
+    return start_in_queue(P, S) if C.tile.queued else start_on_line(P, S, C, threads)
 
 
 @triton.jit

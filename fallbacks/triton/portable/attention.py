@@ -22,7 +22,7 @@ from attn_hal.fallbacks.triton.common.sequence import (
     locate_keys,
     query_offsets,
 )
-from attn_hal.fallbacks.triton.common.softmax import along_keys, online_softmax, split_sign
+from attn_hal.fallbacks.triton.common.softmax import along_keys, online_softmax, scaling_of, sign_of
 from attn_hal.fallbacks.triton.common.work import ceil_div
 
 
@@ -35,8 +35,8 @@ class Queries(NamedTuple):
     qv: Value
     k_scale: Value
     v_scale: Value
-    sign: Value  # and the size, of the scale that transformed scores need
-    scale: Value
+    sign: Value  # of the scale that transformed scores need
+    scaling: Value
     mask: Value
 
 
@@ -97,8 +97,18 @@ def _load_queries(P: Value, S: Value, C: tl.constexpr, work: Value) -> Value:
             factor, inverse = half_range_scale(largest)
             factor, k_scale, v_scale = factor[:, None], k_scale * inverse, v_scale * inverse
         head, tail, qv = _as_half(C, head, factor), _as_half(C, tail, factor), _as_half(C, qv, factor)
-    sign, scale = split_sign(logit_scale(S, C, k_scale if C.one_scale else tl.cast(1.0, tl.float32)))
-    return Queries(rows, head, tail, qv, k_scale, v_scale, sign, scale, row_mask(P, S, C, work, rows[:, None]))
+    scale = logit_scale(S, C, k_scale if C.one_scale else tl.cast(1.0, tl.float32))
+    return Queries(
+        rows,
+        head,
+        tail,
+        qv,
+        k_scale,
+        v_scale,
+        sign_of(scale),
+        scaling_of(scale),
+        row_mask(P, S, C, work, rows[:, None]),
+    )
 
 
 @triton.jit
@@ -191,7 +201,7 @@ def _attend_blocks(
         elif MASKED:
             scores = apply_mask(C, queries.mask, start, tl.arange(0, C.tile.block_n)[None, :], scores)
 
-        p, alpha, row_max = online_softmax(scores, queries.scale, tl.max(scores, 1), row_max, 1)
+        p, alpha, row_max = online_softmax(scores, queries.scaling, tl.max(scores, 1), row_max, 1)
         acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
         row_sum = row_sum * alpha + tl.sum(p, 1)
     return acc, row_max, row_sum
@@ -220,7 +230,7 @@ def _attend(P: Value, S: Value, C: tl.constexpr, work: Value) -> None:
         softmax = _attend_blocks(P, S, C, work, queries, softmax, start, edge, False)
         start = edge
     acc, row_max, row_sum = _attend_blocks(P, S, C, work, queries, softmax, start, work.high, True)
-    factor = finish_work(P, S, C, work, rows, row_max * queries.scale, row_sum)
+    factor = finish_work(P, S, C, work, rows, row_max * queries.scaling.size, row_sum)
     if work.slot < 0:
         store_out(P, S, C, work, rows[:, None], columns[None, :], acc * factor[:, None])
     else:

@@ -29,7 +29,7 @@ from attn_hal.fallbacks.triton.common.sequence import clamp, load_sequence
 from attn_hal.fallbacks.triton.common.work import ceil_div, tile_keys
 
 # Sequences that are sorted together, and that meet all the candidates together.
-_GROUP, _TRIED = tl.constexpr(64), tl.constexpr(32)
+_GROUP, _TRIED = tl.constexpr(128), tl.constexpr(32)
 _CANDIDATES = tl.constexpr(32)
 # The time to start and finish a piece of work, and the shortest piece worth cutting.
 _START_TIME, _SHORTEST = tl.constexpr(2.0), tl.constexpr(2.0)
@@ -190,9 +190,10 @@ def plan_queues(P: Value, S: Value, C: tl.constexpr) -> None:
     if S.schedule.max_splits > 1:
         limit, piece = _best_limit(P, S, C, totals, filler)
     compute_tickets, memory_tickets, split_rows = _write_tables(P, S, C, limit, filler)
-    # Enough programs that the compute-bound work ends a piece before the rest.
+    # Enough programs that the compute-bound work ends a little before the rest.
     end = tl.maximum(tl.maximum(compute + memory, reading) / programs, 1.0)
-    compute_programs = tl.minimum(tl.ceil(compute / tl.maximum(end - piece, end / 2)).to(tl.int32), programs)
+    end = tl.maximum(end, tl.ceil((compute + memory) / programs / tl.maximum(piece, 1.0) - 0.2) * piece)
+    compute_programs = tl.minimum(tl.ceil(compute / tl.maximum(end - piece / 2, end / 2)).to(tl.int32), programs)
     header = plan_header(P)
     tl.store(header + NEXT_TICKET, compute_programs)
     tl.store(header + NEXT_TICKET + 1, programs - compute_programs)

@@ -79,13 +79,13 @@ def many_rows(signature: Signature) -> Choice:
 
 def prefill(signature: Signature) -> Choice:
     if choice := many_rows(signature):
-        return choice[0], replace(choice[1], queued=True, rehearses=True)
+        return choice[0], replace(choice[1], queued=True)
     _, head, tail = score_spans(signature)
     dim, dim_v = head + tail, padded(signature.dim_v)
     takes = signature.features <= features.SM90_PREFILL and not _has_qv(signature) and _copies_in_16_bytes(signature)
     if not takes or dim > 256 or not 32 <= dim_v <= 256:
         return None
-    tile = Tile(128, 128, 4, 2, queued=True, rehearses=True, row_grain=64, registers=168, resident=1)
+    tile = Tile(128, 128, 4, 2, queued=True, row_grain=64, registers=168, resident=1)
     if signature.kv_dtype.itemsize == 1:
         return _prefill_on_fp8(signature, tile)
     # Models with small heads have short windows, of which a long block is mostly masked.

@@ -211,7 +211,8 @@ def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
         acc = gl.zeros([GROUP_ROWS, _HALF], gl.float32, ACC)
         blocks = block_count(C, work)
         wait_ready(buffers.q_pipe, q_turn)
-        for block in range(blocks):
+        # Hoisting would hold each of Q's 36 WGMMA descriptors in registers.
+        for block in tl.range(blocks, disable_licm=True):
             stage = wait_ready(buffers.kv_pipe, turn)
             scores = _scores(C, buffers, stage, k_scale, v_scale)
             if block == blocks - 1:
@@ -223,7 +224,7 @@ def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
             else:
                 start = work.origin + block * C.tile.block_n
                 scores = block_logits(P, S, C, work, work.first_row, start, scores, scales)
-            p, alpha, row_max, row_sum = softmax_step(C, scores, scales.size, row_max, row_sum)
+            p, alpha, row_max, row_sum = softmax_step(C, scores, scales, row_max, row_sum)
             p = as_left_operand(p, buffers.v.dtype, ACC)
             v = buffers.v.index(stage).slice(0, _HALF, 1)
             pending = warpgroup_mma(p, v, scale_rows(acc, alpha), is_async=True)
@@ -236,7 +237,7 @@ def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
             mark_free(buffers.kv_pipe, turn)
             turn, handed = turn + 1, handed + 1
         rows = work.first_row + rows_of(GROUP_ROWS, SCORES)
-        factor = finish_work(P, S, C, work, rows, row_max * scales.size, finish_row_sum(row_sum, SCORES))
+        factor = finish_work(P, S, C, work, rows, row_max * scales.scaling.size, finish_row_sum(row_sum, SCORES))
         wait_free(buffers.p_pipe, handed)
         buffers.factors.store(factor)
         mark_ready(buffers.p_pipe, handed)
@@ -287,12 +288,9 @@ def mla_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     )
     cursor = first_cursor(P, S, C, plan_threads())
     PRODUCER: gl.constexpr = 144 if P.k.dtype.element_ty.primitive_bitwidth == 8 else 88
+    FOLLOWER: gl.constexpr = 160 if PRODUCER > 88 else 184
     gl.warp_specialize(
-        [
-            (_lead, (P, S, C, buffers)),
-            (_follow, (P, S, C, buffers)),
-            (_produce, (P, S, C, buffers, cursor)),
-        ],
+        [(_produce, (P, S, C, buffers, cursor)), (_lead, (P, S, C, buffers)), (_follow, (P, S, C, buffers))],
         [4, 4],
-        [160 if PRODUCER > 88 else 184, PRODUCER],
+        [3 * C.tile.registers - PRODUCER - FOLLOWER, FOLLOWER],
     )

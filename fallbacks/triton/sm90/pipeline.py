@@ -90,9 +90,9 @@ def expect_bytes(pipe: Value, turn: Value, BYTES: gl.constexpr, wanted: Value) -
 
 
 @gluon.jit
-def mark_free(pipe: Value, turn: Value) -> None:
+def mark_free(pipe: Value, turn: Value, wanted: Value = True) -> None:
     group_barrier()
-    mbarrier.arrive(pipe.free.index(stage_of(pipe, turn)))
+    mbarrier.arrive(pipe.free.index(stage_of(pipe, turn)), pred=wanted)
 
 
 @gluon.jit
@@ -186,11 +186,6 @@ def copy_spans(C: gl.constexpr, head: Value, tail: Value, stage: Value, rows: Va
 
 
 @gluon.jit
-def _end(C: gl.constexpr, work: Value) -> Value:
-    return gl.minimum(work.high, work.seq.k_len) if C.tile.rehearses else work.high
-
-
-@gluon.jit
 def _block_keys(P: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
     return work.origin + block * C.tile.block_n + rows_of(C.tile.block_n, copy_layout(P.k.dtype.element_ty))
 
@@ -202,10 +197,10 @@ def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value
     if C.page_size == 0:
         entries = start
     elif C.tile_in_one_page:
-        entries = load_pages(P, S, C, work.seq, start, start < _end(C, work))
+        entries = load_pages(P, S, C, work.seq, start, start < work.high)
     else:
         keys = _block_keys(P, C, work, block)
-        entries = load_pages(P, S, C, work.seq, keys, keys < _end(C, work))
+        entries = load_pages(P, S, C, work.seq, keys, keys < work.high)
     return entries
 
 
@@ -213,7 +208,7 @@ def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value
 def locate_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value, entries: Value) -> Value:
     """Where each key of a block starts in K and in V, and whether to read it."""
     keys, kv_head = _block_keys(P, C, work, block), work.kv_head.to(gl.int64)
-    wanted = is_slot(S, C, entries) if C.sparse else keys < _end(C, work)
+    wanted = is_slot(S, C, entries) if C.sparse else keys < work.high
     if C.has_left_edge and C.block_alignment > 1:
         wanted &= keys >= work.low
     outer, token = locate_keys(S, C, work.seq, keys, entries)

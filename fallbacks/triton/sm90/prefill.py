@@ -7,6 +7,7 @@ memory. Programs are persistent: the producer claims the next tile and loads it 
 
 from typing import Any
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
@@ -17,7 +18,14 @@ from attn_hal.fallbacks.triton.common.schedule import first_cursor
 from attn_hal.fallbacks.triton.common.sequence import load_scales
 from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.mailbox import receive_work
-from attn_hal.fallbacks.triton.sm90.pipeline import as_fp8, mark_free, mma_layout, plan_threads, rows_of, wait_ready
+from attn_hal.fallbacks.triton.sm90.pipeline import (
+    as_fp8,
+    mark_free,
+    mma_layout,
+    plan_threads,
+    rows_of,
+    wait_ready,
+)
 from attn_hal.fallbacks.triton.sm90.prefill_fp8 import queries_for_fp8
 from attn_hal.fallbacks.triton.sm90.prefill_loads import (
     QUERY_WARPS,
@@ -99,41 +107,37 @@ def _attend(
         q, by_row = buffers.q_head.index(CONSUMER), scale
     else:
         q, by_row = queries_for_fp8(C, buffers.q_head.index(CONSUMER), scale, gl.SliceLayout(1, SCORES))
-    pending_scores = _start_scores(C, buffers, CONSUMER, q, wait_ready(buffers.k_pipe, turn))
-    scales = scales_of(S, C, scale, by_row)
+    scales = scales_of(S, C, scale, by_row, _MAX_SLACK)
     row_max, row_sum = empty_softmax(SCORES)
-    scores = _wait_for_scores(C, 0, pending_scores)
-    mark_free(buffers.k_pipe, turn)
-    if work.origin + C.tile.block_n >= work.high:
-        mark_free(buffers.q_pipe, q_turn)
-    scores = block_logits(P, S, C, work, first_row, work.origin, scores, scales)
-    p, _, row_max, row_sum = softmax_step(C, scores, scales.size, row_max, row_sum)
-    previous = as_left_operand(p, DTYPE, ACC)
     acc = gl.zeros([GROUP_ROWS, C.dim_v_padded], gl.float32, ACC)
-    for start in range(work.origin + C.tile.block_n, work.high, C.tile.block_n):
-        stage = wait_ready(buffers.k_pipe, turn + 1)
+    previous = gl.zeros([GROUP_ROWS, C.tile.block_n], DTYPE, gl.DotOperandLayout(0, ACC, 2))
+    blocks = block_count(C, work)
+    # The first round multiplies V by zeros. That costs less than fetching code of its own while the keys stream.
+    # With wide heads, hoisting would spill Q's WGMMA descriptors.
+    for block in tl.range(blocks, disable_licm=C.dim > 128):
+        stage = wait_ready(buffers.k_pipe, turn + block)
         _take_turn(C, CONSUMER, in_turns)
         pending = _start_scores(C, buffers, CONSUMER, q, stage)
-        v = buffers.v.index(wait_ready(buffers.v_pipe, turn))
-        pending_acc = warpgroup_mma(previous, v, acc, is_async=True)
+        v_turn = turn + gl.maximum(block - 1, 0)
+        pending_acc = warpgroup_mma(previous, buffers.v.index(wait_ready(buffers.v_pipe, v_turn)), acc, is_async=True)
         _pass_turn(C, CONSUMER, in_turns)
         scores = _wait_for_scores(C, 1, pending)
-        mark_free(buffers.k_pipe, turn + 1)
-        scores = block_logits(P, S, C, work, first_row, start, scores, scales)
-        p, alpha, row_max, row_sum = softmax_step(C, scores, scales.size, row_max, row_sum, _MAX_SLACK)
+        mark_free(buffers.k_pipe, turn + block)
+        if block == blocks - 1:
+            mark_free(buffers.q_pipe, q_turn)
+        scores = block_logits(P, S, C, work, first_row, work.origin + block * C.tile.block_n, scores, scales)
+        p, alpha, row_max, row_sum = softmax_step(C, scores, scales, row_max, row_sum)
         # The assembler would hoist the next wait above the softmax, but not across this one's branch.
         p, row_sum = pinned(p), pinned(row_sum)
-        wait_ready(buffers.v_pipe, turn)
+        wait_ready(buffers.v_pipe, v_turn)
         acc, previous = warpgroup_mma_wait(0, deps=[pending_acc, previous])
-        mark_free(buffers.v_pipe, turn)
+        mark_free(buffers.v_pipe, v_turn, block > 0)
         previous = as_left_operand(p, DTYPE, ACC)
         acc = rescale_rows(acc, alpha)
-        turn += 1
-    if work.origin + C.tile.block_n < work.high:
-        mark_free(buffers.q_pipe, q_turn)
+    turn += blocks - 1
     pending_acc = warpgroup_mma(previous, buffers.v.index(wait_ready(buffers.v_pipe, turn)), acc, is_async=True)
     rows = first_row + rows_of(GROUP_ROWS, SCORES)
-    factor = finish_work(P, S, C, work, rows, row_max * scales.size, finish_row_sum(row_sum, SCORES))
+    factor = finish_work(P, S, C, work, rows, row_max * scales.scaling.size, finish_row_sum(row_sum, SCORES))
     acc, previous = warpgroup_mma_wait(0, deps=[pending_acc, previous])
     mark_free(buffers.v_pipe, turn)
     store_acc(P, S, C, work, first_row, 0, acc, factor)
@@ -161,8 +165,7 @@ def _consume(P: Value, S: Value, C: gl.constexpr, buffers: Value, CONSUMER: gl.c
     count, turn = gl.to_tensor(0), gl.to_tensor(0)
     work = receive_work(buffers.mailbox, count)
     while work.first_row >= 0:
-        rehearsal = work.seq.q_len == 0
-        if CONSUMER == 0 or rehearsal | (work.first_row + CONSUMER * GROUP_ROWS < work.seq.q_len * C.group):
+        if CONSUMER == 0 or work.first_row + CONSUMER * GROUP_ROWS < work.seq.q_len * C.group:
             turn = _attend(P, S, C, buffers, CONSUMER, work, CONSUMERS * count + CONSUMER, turn)
         else:
             turn = _stand_aside(C, buffers, work, CONSUMERS * count + CONSUMER, turn)

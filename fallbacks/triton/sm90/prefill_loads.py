@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.common.queue import claim_early
 from attn_hal.fallbacks.triton.common.schedule import has_work, take_work
 from attn_hal.fallbacks.triton.common.sequence import query_offsets
 from attn_hal.fallbacks.triton.common.work import block_count
@@ -34,6 +35,8 @@ from attn_hal.fallbacks.triton.sm90.rows import GROUP_ROWS
 from attn_hal.fallbacks.triton.sm90.tma_loads import describe, load_blocks
 
 QUERY_WARPS = gl.constexpr(2)
+# Beyond this many key blocks, a program that claimed ahead would keep work from an idle one.
+_SHORT_WORK = gl.constexpr(8)
 
 
 class Buffers(NamedTuple):
@@ -155,6 +158,7 @@ def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: 
         if work.first_row >= 0:
             send_work(buffers.mailbox, count, work)
             if C.tile.tma_keys > 0:
+                cursor = claim_early(P, cursor, block_count(C, work) <= _SHORT_WORK)
                 turn = load_blocks(P, S, C, source, C.dim, work, turn)
             elif C.kv_fp8 == "":
                 turn = _load_by_thread(P, S, C, buffers, work, count, turn)

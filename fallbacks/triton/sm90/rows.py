@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from attn_hal.fallbacks.triton.common.arguments import INF, Value
 from attn_hal.fallbacks.triton.common.mask import apply_mask, logit_scale, needs_mask, row_mask, transform_scores
 from attn_hal.fallbacks.triton.common.results import store_out, store_partial
-from attn_hal.fallbacks.triton.common.softmax import along_keys, online_softmax, split_sign
+from attn_hal.fallbacks.triton.common.softmax import Scaling, along_keys, online_softmax, scaling_of, sign_of
 from attn_hal.fallbacks.triton.sm90.pipeline import columns_of, rows_of
 
 GROUP_ROWS = gl.constexpr(64)
@@ -18,16 +18,17 @@ class Scales(NamedTuple):
     """Scalars, or a value for each row."""
 
     plain: Value  # of the scores as they are multiplied
-    sign: Value  # and the size, of the scale that transformed scores need
-    size: Value
+    sign: Value  # of the scale that transformed scores need
+    scaling: Value
 
 
 @gluon.jit
-def scales_of(S: Value, C: gl.constexpr, scale: Value, by_row: Value) -> Value:
+def scales_of(S: Value, C: gl.constexpr, scale: Value, by_row: Value, SLACK: gl.constexpr = 0) -> Value:
     """`by_row` is `scale`, or that times a positive factor for each row."""
-    sign, _ = split_sign(logit_scale(S, C, scale))
-    _, size = split_sign(logit_scale(S, C, by_row))
-    return Scales(by_row, sign, size)
+    size, power_of_two, coarse, slack = scaling_of(logit_scale(S, C, by_row), SLACK)
+    # Unless it is pinned, the division is done again for each block.
+    scaling = Scaling(size, power_of_two, pinned(coarse), pinned(slack) if SLACK > 0 else slack)
+    return Scales(by_row, sign_of(logit_scale(S, C, scale)), scaling)
 
 
 @gluon.jit
@@ -57,14 +58,12 @@ def _row_maxes(scores: Value) -> Value:
 
 
 @gluon.jit
-def softmax_step(
-    C: gl.constexpr, scores: Value, scale: Value, row_max: Value, row_sum: Value, SLACK: gl.constexpr = 0
-) -> Value:
+def softmax_step(C: gl.constexpr, scores: Value, scales: Value, row_max: Value, row_sum: Value) -> Value:
     """A block's `p` and `alpha`, and the new `row_max` and `row_sum`.
 
     `row_sum` stays spread over the four threads that share a row, which saves two shuffles a block.
     """
-    p, alpha, new_max = online_softmax(scores, scale, _row_maxes(scores), row_max, 1, SLACK)
+    p, alpha, new_max = online_softmax(scores, scales.scaling, _row_maxes(scores), row_max, 1)
     by_thread = gl.sum(gl.sum(p.reshape([GROUP_ROWS, C.tile.block_n // 8, 4, 2]), 3), 1)
     by_thread = gl.convert_layout(by_thread, row_sum.type.layout, assert_trivial=True)
     return p, alpha, new_max, scale_rows(row_sum, alpha) + by_thread
