@@ -17,6 +17,8 @@ _COMMON = frozenset(
         Feature.CHUNK,
         Feature.SOFTCAP,
         Feature.SINKS,
+        Feature.ALIBI,
+        Feature.MM_PREFIX,
         Feature.Q_DESCALE,
         Feature.K_DESCALE,
         Feature.V_DESCALE,
@@ -30,7 +32,7 @@ _SPARSE = frozenset({Feature.PACKED_FP8_KV, Feature.TOPK_LENGTH})
 
 # The append kernel runs first, and leaves none of these to the attention kernel.
 APPEND = frozenset({Feature.APPEND, Feature.VARLEN_APPEND, Feature.ROTARY, Feature.ROTARY_SEQLENS})
-PORTABLE = _COMMON | _FP8 | _SPARSE | {Feature.QV, Feature.ONLY_QV, Feature.ALIBI, Feature.MM_PREFIX}
+PORTABLE = _COMMON | _FP8 | _SPARSE | {Feature.QV, Feature.ONLY_QV}
 SM90_DECODE = _COMMON | _FP8 | {Feature.QV}
 SM90_MLA = _COMMON | _FP8 | _SPARSE | {Feature.QV}
 SM90_PREFILL = _COMMON | _FP8

@@ -11,10 +11,11 @@ from attn_hal.conformance.indexer import Logits
 from attn_hal.conformance.merge import Merge
 from attn_hal.conformance.sparse import Sparse
 from attn_hal.hal.dispatch import request_of
+from attn_hal.hal.ops import Feature
 
 pytest.importorskip("triton", minversion="3.4")
 
-from attn_hal.fallbacks.triton import compat, indexer
+from attn_hal.fallbacks.triton import compat, features, indexer
 from attn_hal.fallbacks.triton.append import append_program
 from attn_hal.fallbacks.triton.cuda_launch import can_launch
 from attn_hal.fallbacks.triton.gather import gather_program
@@ -117,7 +118,7 @@ def test_hopper_kernels_overlap_their_products():
 @pytest.mark.parametrize(
     "spec", [GQA, replace(GQA, heads=128, kv_heads=1, dim=64, dim_v=512, qv=True)], ids=["gqa", "mla"]
 )
-def test_hopper_kernels_hand_a_feature_that_they_lack_to_the_portable_one(spec):
+def test_hopper_kernels_hand_a_feature_that_they_lack_to_the_portable_one(spec, monkeypatch):
     target = TARGETS["sm_90"]
     if not target.gluon:
         pytest.skip("the Hopper kernels are not used with this Triton")
@@ -126,5 +127,9 @@ def test_hopper_kernels_hand_a_feature_that_they_lack_to_the_portable_one(spec):
         signature = _request(spec)[1]
         return [each for each in variants_of(signature, target) if _preferred(each, signature, target)[0].is_gluon()]
 
+    sloped = replace(spec, alibi="by head")
+    assert hopper_kernels(sloped)
+    for name in ("SM90_DECODE", "SM90_MLA", "SM90_PREFILL"):
+        monkeypatch.setattr(features, name, getattr(features, name) - {Feature.ALIBI})
     assert hopper_kernels(spec)
-    assert not hopper_kernels(replace(spec, alibi="by head"))
+    assert not hopper_kernels(sloped)
