@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attn_hal import flash_attn, flash_mla, indexer
+    from attn_hal.cache import write_cache
     from attn_hal.distributed import merge_across_ranks
     from attn_hal.engines.install import install
     from attn_hal.hal.dispatch import explain
@@ -30,6 +31,7 @@ __all__ = [
     "merge_state_v2",
     "use",
     "warmup",
+    "write_cache",
 ]
 
 _SUBMODULES = ("flash_attn", "flash_attn_2", "flash_attn_3", "flash_mla", "indexer", "transformers")
@@ -43,6 +45,7 @@ _HOMES = {
     "merge_state_v2": "merge",
     "use": "hal.policy",
     "warmup": "warming",
+    "write_cache": "cache",
 }
 
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from attn_hal.fallbacks.reference.cache import Slots, gather_numbered, locate, per_sequence, scatter
+from attn_hal.fallbacks.reference.cache import Slots, as_stored, gather_numbered, locate, per_sequence, scatter
 from attn_hal.hal.indices import Span, checked_spans, queries_turn_apart
 from attn_hal.hal.ops import Feature, Request
-from attn_hal.hal.tensors import FP8_DTYPES
 
 FEATURES = frozenset({Feature.APPEND, Feature.VARLEN_APPEND, Feature.ROTARY, Feature.ROTARY_SEQLENS})
 
@@ -79,12 +78,8 @@ def appended_tokens(request: Request, spans: list[Span]) -> Iterator[tuple[Tenso
         tokens = gather_numbered(new, sources)
         if turned:
             tokens = _rotate(request, tokens, turns + steps)
-        if new.dtype != cache.dtype and (divisor := per_sequence(descale, request, sequences)) is not None:
-            tokens = tokens.float() / divisor
-        if tokens.dtype != cache.dtype and cache.dtype in FP8_DTYPES:
-            limit = torch.finfo(cache.dtype).max
-            tokens = tokens.float().clamp(-limit, limit)
-        yield cache, slots, tokens.to(cache.dtype)
+        divisor = None if new.dtype == cache.dtype else per_sequence(descale, request, sequences)
+        yield cache, slots, as_stored(tokens, cache.dtype, divisor)
 
 
 def _rotate(request: Request, tokens: Tensor, positions: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn_hal.hal.ops import Request
-from attn_hal.hal.tensors import table_entries
+from attn_hal.hal.tensors import FP8_DTYPES, table_entries
 
 # Indices into a cache's first two dimensions, of one shape.
 Slots = tuple[Tensor, Tensor]
@@ -22,7 +22,7 @@ def locate(request: Request, rows: Tensor, positions: Tensor) -> Slots:
 
 def gather(cache: Tensor, slots: Slots) -> Tensor:
     """A copy of some tokens, (*slots, heads, dim), in the cache's dtype."""
-    paged = _raw(cache if cache.dim() == 4 else cache[None])
+    paged = raw(cache if cache.dim() == 4 else cache[None])
     pages, offsets = slots
     if paged.shape[0] == 1 or paged.shape[1] == 1 or paged.stride(0) == paged.shape[1] * paged.stride(1):
         # Several times faster than indexing, but flattening any other layout would copy the cache.
@@ -39,8 +39,19 @@ def gather_numbered(tensor: Tensor, numbers: Tensor) -> Tensor:
 
 def scatter(cache: Tensor, slots: Slots, tokens: Tensor) -> None:
     # Outside the mode in which such a cache was made, torch would write it and then raise.
-    with torch.inference_mode() if cache.is_inference() else nullcontext():
-        _raw(cache)[slots] = _raw(tokens)
+    with torch.inference_mode() if not torch.compiler.is_compiling() and cache.is_inference() else nullcontext():
+        raw(cache)[slots] = raw(tokens)
+
+
+def as_stored(tokens: Tensor, dtype: torch.dtype, descale: Tensor | None) -> Tensor:
+    """Tokens of the cache's own type are stored as they are. Wider ones are divided by the descale, and saturate."""
+    if tokens.dtype == dtype:
+        return tokens
+    if descale is not None:
+        tokens = tokens.float() / descale
+    if dtype in FP8_DTYPES:
+        tokens = tokens.float().clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return tokens.to(dtype)
 
 
 def per_sequence(descale: Tensor | None, request: Request, sequences: Tensor) -> Tensor | None:
@@ -51,6 +62,6 @@ def per_sequence(descale: Tensor | None, request: Request, sequences: Tensor) ->
     return table.expand(request.batch, request.cache.shape[-2])[sequences, :, None]
 
 
-def _raw(tensor: Tensor) -> Tensor:
+def raw(tensor: Tensor) -> Tensor:
     """Not every torch build can index FP8."""
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
