@@ -16,9 +16,9 @@ QUICK_RELEASE = "0.5.4"
 QUICK_TESTS = "test_smollm2 or test_deepseek_through or not test_tokens"
 
 
-def python_with(release: str, environments: Path) -> Path:
+def python_with(release: str, environments: Path, lists: Path = REQUIREMENTS) -> Path:
     """An interpreter that has this release. Its environment is made again only when the requirements change."""
-    folder, requirements = environments / release, REQUIREMENTS / f"{release}.txt"
+    folder, requirements = environments / release, lists / f"{release}.txt"
     python, installed, wanted = folder / "bin" / "python", folder / "installed.txt", requirements.read_text()
     if not (installed.exists() and installed.read_text() == wanted):
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)

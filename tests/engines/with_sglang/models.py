@@ -84,6 +84,12 @@ def gemma2(folder):
     return _answered_without_ties(save_random(config, folder), clear_lead=0.004)
 
 
+def bloom(folder):
+    """It has ALiBi in place of positions."""
+    config = transformers.BloomConfig(vocab_size=512, hidden_size=192, n_layer=2, n_head=6, initializer_range=0.12)
+    return _answered_without_ties(save_random(config, folder), clear_lead=0.004)
+
+
 def gemma2_config(**sizes):
     """Every other layer has a window. All cap their logits."""
     return transformers.Gemma2Config(**sizes, head_dim=64, query_pre_attn_scalar=64, hidden_act="gelu_pytorch_tanh")
