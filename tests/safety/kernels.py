@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn_hal
-from attn_hal.conformance import Merge, verify
+from attn_hal.conformance import Logits, Merge, Topk, verify
 from attn_hal.conformance.cases import (
     ABSORBED,
     APPEND,
@@ -35,6 +35,8 @@ ONE_CALL_PER_KERNEL = {
     "sparse-decode": SPARSE_DECODE,
     "sparse-prefill": SPARSE_PREFILL,
     "v4-decode": V4_DECODE,
+    "logits": Logits(page_size=64, lengths=_LONG, clean=True),
+    "topk": Topk(_LONG, k=512, scores="ties", page_size=64),
     "merge": Merge(),
 }
 

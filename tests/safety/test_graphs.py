@@ -105,7 +105,7 @@ def test_every_kernel_replays_without_the_host(name, gpu_target):
     graph, results = capture(call)
     eager = verify(call)
     for result in results:
-        result.fill_(float("nan"))
+        result.fill_(float("nan") if result.is_floating_point() else -7)
     graph.replay()
     assert_same_bits(results, eager)
 
