@@ -71,6 +71,8 @@ def stand_in():
     for module in ("cache_locs", "eagle", "spec_tree"):
         after_import(f"sglang.kernels.ops.speculative.{module}", _take_the_triton_branch)
     after_import("sglang.srt.mem_cache.allocation", lambda module: setattr(module, "_is_cpu", False))
+    # Its batch-invariant matrix products are for GPUs, and later releases refuse a CPU for their sake.
+    after_import("sglang.srt.batch_invariant_ops", lambda module: setattr(module, "enable_batch_invariant_mode", bool))
 
 
 def _take_the_triton_branch(module):
