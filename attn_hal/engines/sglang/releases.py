@@ -31,7 +31,7 @@ def refuse_other_addressing(runner: Any) -> None:
     """Under these, a request's row of `req_to_token` is not where its keys lie on this rank."""
     options = {
         "--enable-unified-memory": option(runner, "memory", "enable_unified_memory"),
-        "--dcp-size": (option(runner, "parallel", "dcp_size") or 1) > 1,
+        "--dcp-size": option(runner, "parallel", "dcp_enabled") or getattr(runner.server_args, "dcp_size", 1) > 1,
         "--attn-cp-size": (option(runner, "parallel", "attn_cp_size") or 1) > 1,
         "a sliding-window pool": getattr(runner.token_to_kv_pool, "swa_layer_nums", 0) > 0,
     }
