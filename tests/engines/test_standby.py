@@ -65,7 +65,9 @@ def test_a_malformed_call_is_not_passed_on(vendor, keywords):
     assert not vendor.calls
 
 
-@pytest.mark.parametrize("steering", [{"batch_invariant": True}, "torch", "PROVIDERS=torch", "BATCH_INVARIANT=1"])
+@pytest.mark.parametrize(
+    "steering", [{"batch_invariant": True}, {"ordinary_inputs": False}, "torch", "PROVIDERS=torch", "BATCH_INVARIANT=1"]
+)
 def test_nothing_is_passed_on_once_the_user_has_chosen(vendor, monkeypatch, steering):
     call, context = vendor.alias(flash_attn.flash_attn_with_kvcache), torch.no_grad()
     if isinstance(steering, dict):

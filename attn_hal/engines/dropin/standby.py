@@ -35,12 +35,14 @@ class Standby:
     def is_allowed(self) -> bool:
         """Not where the user has said who serves calls, or how."""
         policy = current.get()
-        return self.installed and not (policy.names or policy.explaining or policy.batch_invariant or self._steered)
+        unused = policy.batch_invariant_override is None and policy.ordinary_inputs_override is None
+        return self.installed and unused and not (policy.names or policy.explaining or self._steered)
 
     @functools.cached_property
     def _steered(self) -> bool:
         chosen, provider = settings(), _PROVIDERS.get(self.package, self.package)
-        return bool(chosen.providers or provider in chosen.disable or ("mla" in self.name and chosen.mla_providers))
+        listed = chosen.providers or provider in chosen.disable or ("mla" in self.name and chosen.mla_providers)
+        return bool(listed or chosen.batch_invariant)
 
     def load(self) -> bool:
         if self.function is None:
