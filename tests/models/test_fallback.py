@@ -54,6 +54,7 @@ CASES = {
     "Falcon's ALiBi": ("falcon", {"alibi": True}, lambda model: model(**BATCH).logits, "computes with"),
     "BLOOM": ("bloom", {}, lambda model: model(**BATCH).logits, "computes with"),
     "a sink for each token": ("inkling2_text", {}, lambda model: model(**BATCH).logits, "position_bias"),
+    "sparse attention": ("deepseek_v32", {}, lambda model: model(IDS).logits, "indices"),
     "T5's bias": ("t5", {}, lambda model: model(**BATCH, decoder_input_ids=IDS[:, :5]).logits, "position_bias"),
 }
 
@@ -93,6 +94,11 @@ def test_a_model_with_a_table_of_its_own_loads(kind, own, logged):
     attn_hal.transformers.register(strict=True)
     with pytest.raises(attn_hal.UnsupportedError, match="own attention implementations"):
         sweep.build(kind, "attn_hal")
+
+
+def test_a_selection_of_keys_that_no_mask_holds_is_refused(logged):
+    with pytest.raises(attn_hal.UnsupportedError, match="indices"):
+        sweep.build("llama", "attn_hal")(IDS, indices=torch.zeros(2, 13, 1))
 
 
 def test_other_implementations_are_left_alone():

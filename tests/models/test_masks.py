@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, masking_utils
 
 import attn_hal
-from attn_hal.engines.transformers import calls, masks
+from attn_hal.engines.transformers import attention, calls, masks
 from attn_hal.engines.transformers.attention import attend
 from attn_hal.engines.transformers.rules import make_mask
 from tests.models.tiny import padded_batch, tiny_model
@@ -89,6 +89,22 @@ def test_a_mask_function_means_what_it_does_to_sdpa(arguments):
     assert_follows(visible[:, 0], mask)
 
 
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("dense", [False, True])
+def test_graph_capture_reads_no_mask(queries, dense, monkeypatch, logged):
+    """One query stays on our kernels. More go to SDPA."""
+    for module in (calls, attention):
+        monkeypatch.setattr(module, "is_capturing", lambda device: True)
+    padding = torch.tensor([[1, 1, 1, 1, 1, 1, 1], [0, 1, 1, 0, 1, 1, 1]]).bool()
+    mask = make_mask(2, queries, 9, 7 - queries, 0, masking_utils.sliding_window_causal_mask_function(5), padding)
+    visible = mask.visible()
+    with attn_hal.use("native"), Operations() as operations:
+        attend(LAYER, *states(2, queries, 9), visible if dense else mask)
+    assert not operations.names & {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}
+    assert_follows(visible[:, 0], visible if dense else mask)
+    assert len(logged()) == (queries > 1)
+
+
 def test_an_unknown_mask_function_is_read_in_blocks(monkeypatch):
     monkeypatch.setattr(masks, "_BLOCK_ENTRIES", 50)
     padding = torch.arange(11) >= torch.tensor([[0], [6]])
@@ -96,13 +112,14 @@ def test_an_unknown_mask_function_is_read_in_blocks(monkeypatch):
     assert_follows(visible, make_mask(2, 7, 11, 4, 0, lambda row, head, q, key: key <= q + 1, padding))
 
 
-class Elements(TorchDispatchMode):
-    """Counts those of every tensor that an operation returns."""
+class Operations(TorchDispatchMode):
+    """Notes their names, and counts the elements that they return."""
 
-    count = 0
+    names, count = frozenset(), 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
+        self.names |= {function.name()}
         self.count += result.numel() if isinstance(result, torch.Tensor) else 0
         return result
 
@@ -113,9 +130,9 @@ def test_work_outside_the_kernels_is_linear_in_length(kind, side):
     model, counts = tiny_model(kind, AutoModel, hidden_size=8, head_dim=2, intermediate_size=2), []
     model.set_attn_implementation("attn_hal")
     for length in (200, 2000):
-        with torch.no_grad(), attn_hal.use("native"), Elements() as elements:
+        with torch.no_grad(), attn_hal.use("native"), Operations() as operations:
             model(**padded_batch(side, (length, length // 2)))
-        counts.append(elements.count)
+        counts.append(operations.count)
     assert counts[1] <= 10.1 * counts[0]
 
 
@@ -152,6 +169,10 @@ def test_a_layer_without_a_full_mask_follows_its_keywords(causal, window, padded
 
 CAUSAL = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
 TREE = torch.tensor([[[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]]]).bool()
+
+
+def test_a_layer_may_give_a_tensor_for_its_scale_and_a_pair_for_its_window():
+    assert_follows(CAUSAL[0], make_mask(1, 4, 4), scaling=torch.tensor(8**-0.5), sliding_window=(9, 0))
 
 
 def assert_as_sdpa(mask, dense=None):

@@ -24,6 +24,8 @@ _NOT_FOR_ATTENTION = frozenset({
     "output_hidden_states", "output_router_logits", "past_key_values", "position_embeddings", "position_ids",
     "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache",
 })  # fmt: skip
+# SDPA ignores these, which is right only if the model has put them into its mask as well.
+_SELECTING_KEYS = ("block_indices", "indices")
 
 Mask = SpanMask | Sequences | Tensor
 
@@ -35,9 +37,9 @@ def attend(
     value: Tensor,
     attention_mask: Any,
     dropout: float = 0.0,
-    scaling: float | None = None,
+    scaling: float | Tensor | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -48,10 +50,11 @@ def attend(
     if query.shape[0] != key.shape[0]:  # Learned queries are shared by a batch.
         batch = max(query.shape[0], key.shape[0])
         query, key, value = [states.expand(batch, -1, -1, -1) for states in (query, key, value)]
-    scores = Scores(scaling, softcap or 0.0, sinks if s_aux is None else s_aux, position_bias, dropout)
+    scale = float(scaling) if isinstance(scaling, Tensor) else scaling
+    scores = Scores(scale, softcap or 0.0, sinks if s_aux is None else s_aux, position_bias, dropout)
     # Eager attention masks nothing unless it is given a mask, so a layer that does not say is not causal.
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    reach = sliding_window - 1 if sliding_window else -1
+    reach = sliding_window - 1 if sliding_window and isinstance(sliding_window, int) else -1
     mask = _layer_mask(module, attention_mask, query, key.shape[2], (reach, 0 if causal else reach), others)
     if not (reason := _obstacle(query, key, value, mask, scores, others)):
         try:
@@ -60,6 +63,9 @@ def attend(
             reason = str(error)
     if isinstance(mask, Sequences) and mask.pages is not None:
         raise UnsupportedError(f"{reason}, and SDPA can't read a paged cache: {varlen.PAGES_HINT}")
+    for name in _SELECTING_KEYS:
+        if others.get(name) is not None and not isinstance(mask, Tensor):
+            raise UnsupportedError(f"the model passes {name} to attention, and no mask made from them: use 'sdpa'")
     give_way(reason)
     return torch_attention(query, key, value, *_for_sdpa(mask, query, key.shape[2]), scores), None
 

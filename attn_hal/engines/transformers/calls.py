@@ -5,7 +5,7 @@ sequence with no mask. Each kind takes one call, in which the queries of the oth
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -115,7 +115,7 @@ def tokens_first(states: Tensor, dtype: torch.dtype) -> Tensor:
     return (states if states.stride(-1) == 1 else states.contiguous()).transpose(1, 2)
 
 
-def keywords(scores: Scores, window: tuple[int, int]) -> dict:
+def keywords(scores: Scores, window: tuple[int, int]) -> dict[str, Any]:
     """Those that both of our attention functions take."""
     masking = {"causal": window[1] == 0, "window_size": (window[0], window[1] or -1)}
     return {"softmax_scale": scores.scale, "softcap": scores.softcap, "sinks": scores.sinks, **masking}

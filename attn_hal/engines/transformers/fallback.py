@@ -64,6 +64,7 @@ def torch_attention(
     logits = query @ repeat_kv(key, groups).mT * (query.shape[-1] ** -0.5 if scores.scale is None else scores.scale)
     if scores.softcap:
         logits = scores.softcap * torch.tanh(logits / scores.softcap)
+    assert mask is not None
     logits = logits + mask
     if scores.sinks is not None:
         sinks = scores.sinks[:, None, None] if scores.sinks.dim() == 1 else scores.sinks

@@ -53,7 +53,8 @@ def _rule_of(function: Any) -> Rule | None:
         return Rule((-1, 0))
     if function is bidirectional_mask_function:
         return Rule()
-    name, arguments = getattr(function, "attn_hal_label", ("", ()))
+    label: tuple[str, Any] = getattr(function, "attn_hal_label", ("", ()))
+    name, arguments = label
     if name == "sliding_window_overlay" and arguments[0] > 0:
         return Rule((arguments[0] - 1, -1))
     if name == "sliding_window_bidirectional_overlay" and arguments[0] >= 0:

@@ -29,7 +29,7 @@ class Sequences(NamedTuple):
         """In the layouts of `attend`."""
         dtype = value.dtype if self.pages is None else self.pages[1].dtype
         q, k, v = [tokens_first(states, dtype)[0] for states in (query, key, value)]
-        options = keywords(scores, self.window) | {"max_seqlen_q": self.max_seqlen_q}
+        options: dict[str, Any] = keywords(scores, self.window) | {"max_seqlen_q": self.max_seqlen_q}
         if self.pages is None:
             offsets = self.cu_seqlens_q, self.cu_seqlens_k
             out = flash_attn_varlen_func(q, k, v, *offsets, max_seqlen_k=self.max_seqlen_k, **options)
