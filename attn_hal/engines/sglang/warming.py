@@ -19,11 +19,12 @@ from attn_hal.engines.sglang.layers import has_scale, options_of
 from attn_hal.engines.sglang.mla_layout import Layout
 from attn_hal.engines.sglang.releases import is_deterministic
 from attn_hal.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from attn_hal.hal.ops.signature import FEW_QUERIES
 from attn_hal.hal.tensors import FP8_DTYPES
 from attn_hal.merge import merge_state_v2
 
 Calls = Iterator["partial[Any]"]
-_BATCH, _QUERIES = 2, (1, 2)  # Providers tell one query in a sequence from several.
+_BATCH, _QUERIES = 2, (1, 2, FEW_QUERIES + 1)  # Decode, verify and prefill may each have their own provider.
 # SGLang quantizes q along with the cache only up to this head size. Some releases run larger heads on FA4.
 _FA3_HEAD_SIZE = 256
 
