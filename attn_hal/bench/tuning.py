@@ -101,8 +101,8 @@ class Tuner:
             for left, ((layer, name), (tile, rows)) in zip(range(len(searches), 0, -1), searches.items(), strict=True):
                 share = time.monotonic() + (deadline - time.monotonic()) / left
                 best = descend(name, tile, functools.partial(self._time_tiles, layer, name, rows), share)
-                if changed := {key: value for key, value in best.items() if value != tile[key]}:
-                    self.profile.layers.setdefault(layer, LayerProfile()).tiles.setdefault(name, {}).update(changed)
+                if best != tile:
+                    self.profile.layers.setdefault(layer, LayerProfile()).tiles[name] = best
         phases = defaultdict(list)
         for workload, signature in signatures.items():
             phases[profiles.layer_name(signature), profiles.phase_of(signature)].append(workload)

@@ -217,7 +217,7 @@ def test_a_tuned_tile_reaches_the_triton_kernel(process, tmp_path, clock, monkey
     clock(lambda name: 1.0 if "'block_n': 32" in name else 2.0, rows=["decode"])
     result, path = tune(tmp_path, "-p", "triton")
     assert result.exit_code == 0, result.output
-    assert profile.read(path).layers[LAYER].tiles == {"few_rows": {"block_n": 32}}
+    assert profile.read(path).layers[LAYER].tiles["few_rows"]["block_n"] == 32
     process.set(PROFILE=str(path))
     load, tiles = variants.load_program, []
     monkeypatch.setattr(variants, "load_program", lambda p, *rest: tiles.append(p.arguments[2].tile) or load(p, *rest))

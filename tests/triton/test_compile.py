@@ -1,5 +1,6 @@
 """Every kernel compiles for each GPU family, within its shared memory, with no GPU present."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -73,6 +74,13 @@ def test_attention_compiles(kernel, arch):
     _, signature = _request(spec)
     assert least_shared_memory(signature) <= target.shared_memory
     _assert_fits(program_for(variant, signature, target), target)
+
+
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_decode_spills_no_register_on_radeon(arch):
+    target = Target("hip", arch, 32, 96, 64 << 10)
+    kernel = compile_program(program_for(Variant.FEW_ROWS, _request(GQA)[1], target), target)
+    assert re.search(r"vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1] == "0"
 
 
 @pytest.mark.parametrize("arch", TARGETS)

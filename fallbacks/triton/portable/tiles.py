@@ -26,8 +26,10 @@ def _fitted(tile: Tile, signature: Signature, target: Target) -> Tile:
     """The first setting likely to fit, so that few compiles are wasted on finding one."""
     if target.backend == "hip":
         tile = replace(tile, stages=min(tile.stages, 2))  # The pipeliner keeps its stages in registers.
-        if target.warp_size == 64:  # A wave is two warps wide, except on Radeon.
+        if target.warp_size == 64:  # A wave is two warps wide.
             tile = replace(tile, warps=max(tile.warps // 2, min(tile.warps, 4)))
+        else:  # Radeon, whose registers hold no more than this without spilling in decode.
+            tile = replace(tile, block_n=16, stages=1, warps=8 if _width(signature) > 512 else max(tile.warps, 4))
     elif target.backend == "xpu":
         # Sub-groups are half a warp wide, and each holds fewer accumulators.
         tile = replace(tile, warps=min(tile.warps * 2, 16), stages=min(tile.stages, 2))
