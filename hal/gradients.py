@@ -12,6 +12,7 @@ from attn_hal.hal.ops.declaration import Array, fields_of
 from attn_hal.hal.tensors import FP8_DTYPES
 
 _DIFFERENTIABLE = ("q", "k", "v", "qv")
+_FIELDS = Request._fields
 _TENSORS = tuple(name for name, field in fields_of(Request).items() if isinstance(field, Array))
 _POSITIONS = tuple(Request._fields.index(name) for name in _TENSORS)
 
@@ -19,7 +20,7 @@ _POSITIONS = tuple(Request._fields.index(name) for name in _TENSORS)
 def needs_gradients(request: Request) -> bool:
     if torch.is_grad_enabled():
         for position in _POSITIONS:
-            if request[position] is not None and getattr(request[position], "requires_grad", False):
+            if (value := request[position]) is not None and isinstance(value, Tensor) and value.requires_grad:
                 return True
     return False
 
@@ -30,11 +31,15 @@ def dispatch_with_gradients(request: Request) -> tuple[Tensor, Tensor]:
     Many models run with no `no_grad`, and never go backward.
     """
     given = {name: getattr(request, name) for name in _TENSORS if getattr(request, name) is not None}
-    absent: dict[str, Any] = dict.fromkeys(given)
-    bare = request._replace(**absent, return_lse=True)
+    bare = _with(request, {"return_lse": True, **{name: None for name in given}})
     # The compiler refuses one tensor in two places, as self-attention's offsets are.
     tensors = [each.view_as(each) if torch.compiler.is_compiling() else each for each in given.values()]
     return _Attention.apply(bare, " ".join([*given]), _obstacle(request, given), *tensors)
+
+
+def _with(request: Request, changes: dict[str, Any]) -> Request:
+    """`_replace`, which torch 2.4 can't trace."""
+    return Request(*[changes.get(name, getattr(request, name)) for name in _FIELDS])
 
 
 def _obstacle(request: Request, given: dict[str, Any]) -> str:
@@ -42,10 +47,10 @@ def _obstacle(request: Request, given: dict[str, Any]) -> str:
         return "flash_attn_with_kvcache has no backward pass: use flash_attn_func or flash_attn_varlen_func"
     if request.page_table is not None:
         return "block_table was given, and a paged cache has no backward pass"
-    if getattr(request.k, "dtype", None) in FP8_DTYPES:
+    if isinstance(request.k, Tensor) and request.k.dtype in FP8_DTYPES:
         return "k is FP8, which has no backward pass"
     for name, tensor in given.items():
-        if name not in _DIFFERENTIABLE and getattr(tensor, "requires_grad", False):
+        if name not in _DIFFERENTIABLE and isinstance(tensor, Tensor) and tensor.requires_grad:
             return f"{name} requires grad, but only q, k, v and qv have gradients"
     return ""
 
@@ -53,7 +58,7 @@ def _obstacle(request: Request, given: dict[str, Any]) -> str:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bare: Request, names: str, obstacle: str, *tensors: Any) -> tuple[Tensor, Tensor]:
-        out, lse = dispatch(bare._replace(**dict(zip(names.split(), tensors, strict=True))))
+        out, lse = dispatch(_with(bare, dict(zip(names.split(), [each.detach() for each in tensors], strict=True))))
         ctx.bare, ctx.names, ctx.obstacle = bare, names, obstacle
         if not obstacle:
             ctx.save_for_backward(out, lse, *tensors)
@@ -66,29 +71,37 @@ class _Attention(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise UnsupportedError("create_graph is True, but attention has no second derivative here")
         out, lse, *tensors = ctx.saved_tensors
-        request = ctx.bare._replace(**dict(zip(ctx.names.split(), tensors, strict=True)))
-        found = dict(zip(_DIFFERENTIABLE, gradients(request, out, lse, d_out, d_lse), strict=False))
+        request = _with(ctx.bare, dict(zip(ctx.names.split(), tensors, strict=True)))
+        found = {_DIFFERENTIABLE[index]: each for index, each in enumerate(gradients(request, out, lse, d_out, d_lse))}
         return None, None, None, *(found.get(name) for name in ctx.names.split())
 
 
 def gradients(request: Request, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None) -> list[Tensor]:
     """Those of q, k, v and any qv. It is one op to torch.compile."""
     given = {name: getattr(request, name) for name in _TENSORS if getattr(request, name) is not None}
-    options = request.scale, *request.window, request.attention_chunk, request.softcap
+    mask = bool(request.causal), request.window_left, request.window_right, request.attention_chunk
+    options = request.softmax_scale, *mask, request.softcap
     return _backward(" ".join([*given]), list(given.values()), *options, out, lse, d_out, d_lse)
 
 
-@torch.library.custom_op("attn_hal::backward", mutates_args=())
+# torch 2.4 can't infer it from the annotations.
+_SCHEMA = (
+    "(str names, Tensor[] tensors, float? scale, bool causal, SymInt left, SymInt right, SymInt chunk, float softcap, "
+    "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse) -> Tensor[]"
+)
+
+
+@torch.library.custom_op("attn_hal::backward", mutates_args=(), schema=_SCHEMA)
 def _backward(
-    names: str, tensors: list[Tensor], scale: float, left: int, right: int, chunk: int, softcap: float,
-    out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None,
+    names: str, tensors: list[Tensor], scale: float | None, causal: bool, left: int, right: int, chunk: int,
+    softcap: float, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     from attn_hal.fallbacks.reference import backward  # A provider is imported only when it is used.
 
     given: dict[str, Any] = dict(zip(names.split(), tensors, strict=True))
     request = Request(
-        **given, op=Op.VARLEN, softmax_scale=scale, window_left=left, window_right=right, attention_chunk=chunk,
-        softcap=softcap,
+        **given, op=Op.VARLEN, softmax_scale=scale, causal=causal, window_left=left, window_right=right,
+        attention_chunk=chunk, softcap=softcap,
     )  # fmt: skip
     OPERATIONS[Op.VARLEN].validate(request)
     shapes = request.out_shape, request.lse_shape, request.out_shape
