@@ -99,7 +99,7 @@ def read(path: Path) -> Profile | None:
     """None, with a warning, for another format."""
     content = read_json(path)
     try:
-        version = _object("it", content).get("format")
+        version: Any = _object("it", content).get("format")
         if type(version) not in (int, float) or version % 1 != 0:
             raise ValueError(f"its format is {json.dumps(version)}, expected {FORMAT}")
         if version != FORMAT:
