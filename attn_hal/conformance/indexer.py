@@ -131,5 +131,5 @@ class Topk:
         values = torch.tensor(ties if self.scores == "ties" else [-math.inf] * 4 + [-1e-44, 0, 1e-44, math.inf])
         scores = values[source.integers(0, len(values), *shape)]
         if self.scores == "extreme":
-            scores[:, 20:22] = torch.tensor([-1, 0x7FC00000], dtype=torch.int32).view(torch.float32)
+            scores[:, 8:10] = torch.tensor([-1, 0x7FC00000], dtype=torch.int32).view(torch.float32)
         return scores
