@@ -30,6 +30,7 @@ class FlashMla(Route):
     features = frozenset({
         Feature.PAGED, Feature.SEQUSED_K, Feature.CAUSAL, Feature.LSE, Feature.LOG2, Feature.SINKS,
         Feature.TOPK_LENGTH, Feature.PACKED_FP8_KV, Feature.FP8_KV, Feature.K_DESCALE,
+        Feature.V4_KV, Feature.EXTRA_CACHE, Feature.EXTRA_TOPK_LENGTH,
     })  # fmt: skip
     always_log2: ClassVar[bool] = False  # whether sparse prefill stayed in base 2 after it gained attn_sink
 
@@ -67,6 +68,11 @@ class FlashMla(Route):
         return function, 0
 
     def refusals(self, signature: Signature) -> Iterator[str]:
+        if Feature.V4_KV in signature.features:
+            yield from self._v4_refusals(signature)
+            return
+        if Feature.EXTRA_CACHE in signature.features:
+            yield "takes extra_k_cache only in the V4 format"
         if (signature.dim, signature.dim_v, signature.kv_heads) != (576, 512, 1):
             yield "takes only head sizes 576/512 and one KV head"
         if signature.page_size not in (None, _PAGE_SIZE):
@@ -118,6 +124,22 @@ class FlashMla(Route):
         if Feature.TOPK_LENGTH in features and not right_with_lengths:
             yield "takes topk_length only in sparse prefill on SM90, and not in every release"
 
+    def _v4_refusals(self, signature: Signature) -> Iterator[str]:
+        if self.device.family != "sm90":
+            yield "is known to be right on the V4 cache only on SM90"
+        if "extra_k_cache" not in parameters(self._function(signature.op)) or self._planner()[1]:
+            yield "this release has no V4 cache"
+        if signature.q_dtype != torch.bfloat16 or signature.heads not in _SPARSE_HEADS:
+            yield "takes only a bfloat16 q with 64 or 128 heads"
+        if Feature.K_DESCALE in signature.features:
+            yield "ignores descale_k with indices"
+        if not signature.aligned:
+            yield "needs q and the caches aligned to 16 bytes, and pages a multiple of 576 bytes apart"
+        if any((topk or 0) % _TOPK_STEPS[signature.op] for topk in (signature.topk, signature.extra_topk)):
+            yield f"needs each topk to be a multiple of {_TOPK_STEPS[signature.op]}"
+        if signature.large_batch:
+            yield "plans for at most 4,096 sequences"
+
     def launcher(self, request: Request) -> Kernel:
         if request.op is Op.MLA:
             return self._dense(request)
@@ -162,7 +184,9 @@ class FlashMla(Route):
             table = None if lengths is None else lengths.unsqueeze(1)
             return table, lengths, 512, schedule, splits
 
-        planned, cleaned = operands.Constant(plan, device), repack.index_cleaner(request)
+        # With lengths, a plan depends on their values too.
+        has_lengths = request.topk_length is not None or request.extra_topk_length is not None
+        planned, cleaned = plan if has_lengths else operands.Constant(plan, device), repack.index_cleaner(request)
         options = {"softmax_scale": request.scale, "causal": False, "is_fp8_kvcache": True}
         function = self._function(Op.SPARSE_DECODE)
         names, extras = _sparse_extras(request, function)
@@ -211,6 +235,12 @@ def _sparse_extras(request: Request, function: Callable[..., Any]) -> tuple[list
         getters["attn_sink"] = lambda each: each.sinks.float()
     if request.topk_length is not None:
         getters["topk_length"] = lambda each: each.topk_length.clamp(0, topk)
+    if request.extra_indices is not None:
+        cleaned, extra_topk = repack.index_cleaner(request.parts[1]), request.extra_indices.shape[-1]
+        getters["extra_k_cache"] = lambda each: each.extra_k
+        getters["extra_indices_in_kvcache"] = lambda each: cleaned(each.extra_indices)
+        if request.extra_topk_length is not None:
+            getters["extra_topk_length"] = lambda each: each.extra_topk_length.clamp(0, extra_topk)
     if _fills_out(request, function):
         getters["out"] = lambda each: each.out
     return list(getters), (lambda each: [get(each) for get in getters.values()]) if getters else lambda each: ()

@@ -189,6 +189,7 @@ def _mla() -> Iterator[Case]:
 
 def _v4() -> Iterator[Case]:
     yield _case("v4", "two-caches", V4_DECODE, queries=2, sinks=True, topk_length=True, layout="fused", out=True)
+    yield _case("v4", "64-heads", V4_DECODE, heads=64, topk=128, extra_topk=64, sinks=True, topk_length=True)
     yield _case("v4", "window-only", V4_DECODE, heads=64, topk=128, extra_topk=None)
     yield _case("v4", "unaligned", V4_DECODE, page_size=3, extra_page_size=1, layout="unaligned")
     yield _case("v4", "fp16", V4_DECODE, dtype=_FP16)

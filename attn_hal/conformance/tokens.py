@@ -63,7 +63,8 @@ def draw(source: Source, layout: Layout, *shape: int) -> Tensor:
 def split_pages(tokens: Tensor, layout: Layout, source: Source) -> Tensor:
     """(pages, P, 1, W) rows as a cache on the device whose pages hold all their data, and then all their scales."""
     pages = torch.cat([part.flatten(1) for part in tokens.split(_halves(layout), -1)], 1)
-    before, after = {"fused": (16, 48), "unaligned": (4, 8)}.get(source.layout, (0, 0))
+    padding = -pages.shape[1] % 576 if layout == LAYOUTS["V4"] else 0
+    before, after = {"fused": (16, 48), "unaligned": (4, 8)}.get(source.layout, (0, padding))
     padded = torch.nn.functional.pad(pages, (before, after), value=255).to(source.device)
     return padded[:, before : before + pages.shape[1]].view(tokens.shape)
 

@@ -10,6 +10,7 @@ from attn_hal.hal.formats import BYTE_DTYPES, FORMATS, LATENT_DIM_V, V41, V41_FP
 from attn_hal.hal.ops.attention import MLA, Request, cache_dtypes, check_queries
 from attn_hal.hal.ops.declaration import Check, Shape
 from attn_hal.hal.ops.signature import Op
+from attn_hal.hal.tensors import is_aligned
 
 
 def _decode_rules(check: Check, request: Request) -> None:
@@ -58,6 +59,17 @@ def _decode_limits(check: Check, request: Request) -> None:
             check.whole_pages(field)
 
 
+def _decode_layout(request: Request) -> dict[str, Any]:
+    layout, packed = MLA.layout(request), request.cache_format
+    if request.extra_k is not None and request.extra_indices is not None:
+        layout["empty"] |= not (request.extra_k.numel() and request.extra_indices.numel())
+    if packed is not None and packed.page_multiple:  # Such a page has no rows. It should be padded as its writers do.
+        caches = [part.cache for part in request.parts]
+        padded = all(each.data_ptr() % 16 == 0 and each.stride(0) % packed.page_multiple == 0 for each in caches)
+        layout["aligned"] = padded and is_aligned(request.query)
+    return layout
+
+
 def _prefill_rules(check: Check, request: Request) -> None:
     check_queries(check, request, ("tokens",))
     check.tensor("k", ("keys", 1, "dim"), cache_dtypes(request.query))
@@ -79,7 +91,12 @@ def _prefill_results(request: Request) -> dict[str, Any]:
 
 
 SPARSE_DECODE = replace(
-    MLA, op=Op.SPARSE_DECODE, rules=_decode_rules, limits=_decode_limits, step_axes=MLA.step_axes | {"extra pages"}
+    MLA,
+    op=Op.SPARSE_DECODE,
+    rules=_decode_rules,
+    limits=_decode_limits,
+    layout=_decode_layout,
+    step_axes=MLA.step_axes | {"extra pages"},
 )
 SPARSE_PREFILL = replace(
     MLA,

@@ -14,13 +14,14 @@ from tests.adapters.edges import EDGES
 from tests.adapters.stand_ins import aiter, flash_attn, flash_mla, flashinfer, intel, module, package, vllm
 
 _ALL = {case.name: case for case in (*CASES, *(Case(name, "edges", spec) for name, spec in EDGES.items()))}
-_MLA = {name for name in _ALL if name.startswith(("mla", "sparse"))}
+_MLA = {name for name in _ALL if name.startswith(("mla", "sparse", "v4"))}
 
 _DENSE_MLA = "mla-decode mla-verify mla-long mla-empty-rows"
 _FP8_MLA = "mla-fp8-q-and-cache"
 _SGLANG_FA4 = "sglang.kernels.ops.attention.flash_attn.cute"
 _SPARSE = "sparse-decode-656-bytes sparse-prefill-plain sparse-prefill-base-2"
 _SPARSE_SINKS = f"{_SPARSE} sparse-decode-sink sparse-prefill-sink-and-lengths"
+_V4 = "v4-64-heads v4-window-only"
 _VARLEN = "varlen-prefill varlen-cached-prefix varlen-empty-rows"
 _PAGED = "decode-paged extend-ragged extend-no-max-seqlen varlen-paged"
 _FA3 = f"{_VARLEN} {_PAGED} dense-cache-batch-idx fp8-descales qv-decode whole-tiles-128-page-128 sinks-empty-rows"
@@ -37,7 +38,7 @@ def _sgl_gpu(**options):
 RELEASES = {
     "flash_mla-dense-only": ("flash_mla", "h100", [flash_mla.dense_only()], _DENSE_MLA),
     "flash_mla-tensor-plans": ("flash_mla", "h100", [flash_mla.tensor_plans()], f"{_DENSE_MLA} {_SPARSE}"),
-    "flash_mla-object-plans": ("flash_mla", "h100", [flash_mla.object_plans()], f"{_DENSE_MLA} {_SPARSE_SINKS}"),
+    "flash_mla-object-plans": ("flash_mla", "h100", [flash_mla.object_plans()], f"{_DENSE_MLA} {_SPARSE_SINKS} {_V4}"),
     "sgl-flash-mla-sm100": ("flash_mla", "b200", [flash_mla.with_legacy()], _SPARSE),
     "flash_mla-hygon": ("flash_mla", "dcu", [flash_mla.hygon()], f"{_DENSE_MLA} {_SPARSE} mla-fp8-e5m2"),
     "vllm-0.11": ("vllm", "h100", vllm.old(generations=()), f"{_DENSE_MLA} {_SPARSE}"),
@@ -93,6 +94,14 @@ def test_right_or_refused(release, name):
     outcomes = {case: judge(_ALL[case], provider, "cpu") for group in groups for case in sorted(group)}
     assert {case: detail for case, (status, detail) in outcomes.items() if status == "WRONG"} == {}
     assert {case: outcomes[case].detail for case in required if outcomes[case].status != "pass"} == {}
+
+
+def test_v4_is_planned_for_its_own_lengths(release):
+    call = _ALL["v4-64-heads"].spec.build()
+    with attn_hal.use(release("flash_mla-object-plans")):
+        verify(call)
+        call.arguments["extra_topk_length"][0] = -3
+        verify(call)
 
 
 @pytest.mark.parametrize("name", ["flash_mla-tensor-plans", "flash_mla-object-plans", "flash_mla-hygon"])

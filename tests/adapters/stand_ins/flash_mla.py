@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from attn_hal.conformance import tokens as packed
 from tests.adapters.stand_ins import module, op
 from tests.adapters.stand_ins.arithmetic import attend, flash, require_tensor_map
 
@@ -16,7 +17,7 @@ def dense(q, k_cache, table, lengths, head_dim_v, scale, causal):
 
 def _sparse(q, tokens, indices, scale, sink, empty_lse=math.inf):
     """For (T, H, D) queries and, for each, a tensor of slots."""
-    assert q.dtype == torch.bfloat16 and q.shape[1] in (64, 128) and q.shape[2] == 576
+    assert q.dtype == torch.bfloat16 and q.shape[1] in (64, 128) and q.shape[2] == tokens.shape[-1]
     assert sink is None or sink.dtype == torch.float32
     results = []
     for query, slots in zip(q[:, None], indices, strict=True):
@@ -38,6 +39,26 @@ def sparse_decode(q, k_cache, indices, scale, sink=None, topk_length=None):
     latent, rope = raw[..., :512].view(torch.float8_e4m3fn).float() * scales, raw[..., 528:].view(torch.bfloat16)
     slots = [row[row != -1] for row in indices.flatten(0, 1)]
     out, _, lse = _sparse(q.flatten(0, 1), torch.cat([latent, rope], -1), slots, scale, sink)
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).transpose(1, 2)
+
+
+def v4_decode(q, plan, scale, sink, *caches):
+    """Each cache comes with its indices and lengths."""
+    pools, slots, layout, counts = [], [], packed.LAYOUTS["V4"], []
+    for cache, indices, lengths in (each for each in caches if each[0] is not None):
+        assert cache.stride(0) % 576 == 0 and cache.stride(1) == 584 and indices.shape[-1] % 64 == 0
+        require_tensor_map(q, indices)
+        assert ((indices >= -1) & (indices < cache.shape[0] * cache.shape[1])).all(), "illegal memory access"
+        counts.append([indices.shape[-1]] * len(q) if lengths is None else lengths.tolist())
+        assert all(0 <= count <= indices.shape[-1] for count in counts[-1]), "illegal memory access"
+        rows = [row[:count] for sequence, count in zip(indices, counts[-1], strict=True) for row in sequence]
+        slots.append([row[row != -1] + sum(map(len, pools)) for row in rows])
+        pools.append(packed.decode(packed.join_pages(cache, layout), layout).float().flatten(0, 1))
+    assert plan.tile_scheduler_metadata in (None, counts), "a stale plan"
+    plan.tile_scheduler_metadata = counts
+    out, _, lse = _sparse(
+        q.flatten(0, 1), torch.cat(pools), list(map(torch.cat, zip(*slots, strict=True))), scale, sink
+    )
     return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).transpose(1, 2)
 
 
@@ -163,6 +184,10 @@ def object_plans(name="flash_mla", **attributes):
         plan = tile_scheduler_metadata
         assert isinstance(plan, FlashMLASchedMeta) and num_splits is None
         assert attn_sink is None if indices is None else is_fp8_kvcache and not causal
+        if k_cache.shape[-1] == 584:
+            extra = extra_k_cache, extra_indices_in_kvcache, extra_topk_length
+            result, lse = v4_decode(q, plan, softmax_scale, attn_sink, (k_cache, indices, topk_length), extra)
+            return result if out is None else out.copy_(result), lse
         out, lse, plan.tile_scheduler_metadata, plan.num_splits = mla_decode(
             q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, indices, attn_sink, topk_length,
             plan.tile_scheduler_metadata, plan.num_splits, out,

@@ -52,7 +52,7 @@ def _argument(given, device):
         layout, rest = tokens.LAYOUTS["V4"], [_tensor("bfloat16", seed=seed + 1, shape=(*shape, 64)), exponents]
     parts = _tensor("float8_e4m3fn", seed=seed, shape=(*shape, layout[0][2])), *rest
     rows = torch.cat([part.view(torch.uint8) for part in parts], -1)
-    return tokens.split_pages(rows, layout, Source(0, device, "fused"))
+    return tokens.split_pages(rows, layout, Source(0, device, "contiguous"))
 
 
 def _tensor(dtype, values=None, seed=None, shape=None, scale=1.0):
