@@ -40,6 +40,16 @@ def test_a_flattened_batch_equals_each_text_alone(kind, use_cache, gradients, ca
     assert called() == (set() if gradients else {"flash_attn_varlen_func"})
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_chunks_begin_again_with_each_text(use_cache):
+    def run(model):
+        if model.config._attn_implementation == "eager":
+            return torch.cat([model(text[None]).logits for text in TEXTS], 1)
+        return model(**FLATTENED, use_cache=use_cache).logits
+
+    assert_close(*eager_then_ours(tiny_model("llama4_text"), run), **CLOSE)
+
+
 def test_the_offsets_of_a_text_leave_an_image_whole():
     offsets = {name: value for name, value in FLATTENED.items() if name.startswith(("cu_seq", "max_length"))}
     image = torch.randn(1, 3, 64, 64)

@@ -75,10 +75,16 @@ def _layer_mask(module: Any, mask: Any, query: Tensor, keys: int, window: tuple[
     batch, queries = query.shape[0], query.shape[2]
     shape = torch.Size((batch, 1, queries, keys))
     spans = isinstance(mask, SpanMask) and mask.tensor is None
-    if others.get("cu_seq_lens_q") is not None and (mask is None or (spans and mask.window and mask.shape == shape)):
-        within = window if mask is None else mask.window
-        if varlen.offsets_apply(module, shape, within, others):
-            return varlen.sequences_of(module, within, query.device, others)
+    if others.get("cu_seq_lens_q") is not None and (mask is None or (spans and mask.rule and mask.shape == shape)):
+        rule = Rule(window) if mask is None else mask.rule
+        if varlen.offsets_apply(module, shape, rule.window, others):
+            sequences = varlen.sequences_of(module, rule.window, query.device, others)
+            if mask is None or mask.window:
+                return sequences
+            # A varlen call takes no padding, and transformers' chunks must begin again with each sequence.
+            ids, positions = sequences.tokens(queries)
+            rule = rule._replace(sequence_ids=ids, positions=positions)
+            return mask_of(rule, shape, (0, 0), mask.spans.seen, mask.dtype, query.device)
     if spans and mask.shape == shape:
         return mask
     if spans and mask.hides_nothing():  # Eager attention would have no mask, and so no shape to match.

@@ -30,8 +30,8 @@ class SpanMask:
     shape: torch.Size  # (batch, 1, queries, keys)
     dtype: torch.dtype
     device: torch.device
+    rule: Any = None  # the Rule that gave the spans, if one did
     window: tuple[int, int] | None = None  # as `window_size`, if nothing else but packing limits the spans
-    packed: bool = False
     calls: list[Call] | None = None  # known from the start, or planned by the first layer
     tensor: Tensor | None = None
     _visible: Tensor | None = None
@@ -39,7 +39,7 @@ class SpanMask:
     ndim: ClassVar[int] = 4
 
     def hides_nothing(self) -> bool:
-        return self.window == (-1, -1) and not self.packed
+        return self.window == (-1, -1) and self.rule.sequence_ids is None
 
     def visible(self) -> Tensor:
         """As booleans, for SDPA. Layers share one tensor, as they would under `sdpa`."""

@@ -106,10 +106,10 @@ def mask_of(
         starts = torch.maximum(starts, limit - kv_offset).clamp(max=keys)
     for limit in upper:
         ends = torch.minimum(ends, limit - kv_offset)
-    mask = SpanMask(Spans(starts, torch.maximum(starts, ends), seen), shape, dtype, query.device)
+    mask = SpanMask(Spans(starts, torch.maximum(starts, ends), seen), shape, dtype, query.device, rule)
     if seen is None and rule.chunks is None:
-        mask.window, mask.packed = rule.window, rule.sequence_ids is not None
-        if not mask.packed:
+        mask.window = rule.window
+        if rule.sequence_ids is None:
             mask.calls = _plain_calls(mask, q_offset - kv_offset)
     return mask
 

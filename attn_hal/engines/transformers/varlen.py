@@ -40,13 +40,18 @@ class Sequences(NamedTuple):
             out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=cached, page_table=table, **options)
         return out[None]
 
+    def tokens(self, queries: int) -> tuple[Tensor, Tensor]:
+        """Each query's sequence and its place in that, as (1, queries)."""
+        offsets = self.cu_seqlens_q.long()
+        query = torch.arange(queries, device=offsets.device)[None]
+        sequence = torch.searchsorted(offsets[1:-1], query, right=True)
+        return sequence, query - offsets[sequence]
+
     def visible(self, queries: int, keys: int) -> Tensor:
         """As (1, 1, queries, keys) booleans."""
-        offsets_q, offsets_k, (left, right) = self.cu_seqlens_q.long(), self.cu_seqlens_k.long(), self.window
-        query = torch.arange(queries, device=offsets_q.device)[None]
-        sequence = torch.searchsorted(offsets_q[1:-1], query, right=True)
-        starts, ends = offsets_k[sequence], offsets_k[sequence + 1]
-        position = ends - (offsets_q[sequence + 1] - query)
+        (sequence, place), (left, right) = self.tokens(queries), self.window
+        starts, ends = self.cu_seqlens_k[sequence], self.cu_seqlens_k[sequence + 1]
+        position = ends - self.cu_seqlens_q.diff()[sequence] + place
         starts = starts if left < 0 else torch.maximum(starts, position - left)
         ends = ends if right < 0 else torch.minimum(ends, position + right + 1)
         return Spans(starts, ends).visible(keys)
