@@ -71,7 +71,7 @@ JOBS = [
     *(job for release in RELEASES for job in _on(release, "llama", "fa3", OWN) + _on(release, "deepseek", *OURS, OWN)),
     *_on("0.5.4", "gemma2", "fa3", OWN),
     *_on("1.0.1", "granite", "fa3", OWN),
-    Job("1.0.1", "llama", "fa3", "speculate"),
+    *_on("1.0.1", "llama", "fa3", OWN, task="speculate"),
     *(Job(release, "llama", "fa3", "deterministic") for release in RELEASES),
     *_on("1.0.1", "deepseek", *OURS, task="deterministic"),
     *(Job("1.0.1", model, "fa3", task) for model in ("llama", "deepseek") for task in ("start", "unwarmed")),

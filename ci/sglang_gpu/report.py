@@ -34,6 +34,9 @@ def faults(job: Job, results: dict[Job, dict]) -> list[str]:
         "our kernels compiled after it was ready": job.task == "unwarmed" or not result["late compiles"],
         "drafts were hardly accepted": result.get("tokens per verify", 2) > 1.5,
     } | {f"other bits {case}": same for case, same in result.get("same bits", {}).items()}
+    # Verification hides a draft model's faults from the errors, but not from the share of drafts that it accepts.
+    if accepted := results.get(replace(job, backend=OWN), {}).get("tokens per verify"):
+        checks["fewer drafts accepted than on SGLang's own backend"] = result["tokens per verify"] > 0.9 * accepted
     if errors := result.get("errors"):
         own = results.get(replace(job, backend=OWN, task="check"), {}).get("errors")
         checks["the model hardly depends on attention"] = errors["if wrong"] > 10 * errors["mean"]

@@ -1,5 +1,8 @@
 """Stands in for sgl-kernel, which is left out for its size, with plain torch. No attention is done here."""
 
+import sys
+from types import SimpleNamespace
+
 import torch
 
 from tests.engines.with_sglang import absent_packages
@@ -37,16 +40,7 @@ def __getattr__(name):
     return missing
 
 
-_IMPORTED = (
-    "allreduce",
-    "gemm",
-    "kvcacheio",
-    "mamba",
-    "moe",
-    "quantization",
-    "sparse_flash_attn",
-    "speculative",
-    "top_k",
-)
-absent_packages.make_inert(*(f"sgl_kernel.{name}" for name in _IMPORTED), "sgl_kernel.utils")
+sys.modules["sgl_kernel.utils"] = SimpleNamespace(is_arch_support_pdl=lambda: torch.cuda.get_device_capability()[0] > 8)
+_IMPORTED = "allreduce gemm kvcacheio mamba moe quantization sparse_flash_attn speculative top_k"
+absent_packages.make_inert(*(f"sgl_kernel.{name}" for name in _IMPORTED.split()))
 absent_packages.describe_no_missing_ops(torch)
