@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -20,8 +19,7 @@ TABLE = torch.tensor([[3, 1], [2, 0]], dtype=torch.int32)
 
 def _impl(**options):
     defaults = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": "auto"}
-    with set_current_vllm_config(VllmConfig()):
-        return attention.Impl(4, 32, 32**-0.5, 2, **defaults | options)
+    return attention.Impl(4, 32, 32**-0.5, 2, **defaults | options)
 
 
 def _metadata(q_lens, k_lens, device="cpu", **others):
