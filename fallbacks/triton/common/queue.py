@@ -25,17 +25,12 @@ FIRST_SLOT, ROWS_BEFORE, TABLES = tl.constexpr(4), tl.constexpr(5), tl.constexpr
 ROW_MULTIPLE = tl.constexpr(4)
 
 
-# In place of a ticket: it must be claimed, or it was claimed early.
-_CLAIM, _CLAIMED = tl.constexpr(-1), tl.constexpr(-2)
-
-
 class Cursor(NamedTuple):
     queue: Value
-    ticket: Value
+    ticket: Value  # -1 where it has to be claimed
     length: Value  # of that queue
     other_length: Value
     queues_left: Value
-    early_ticket: Value  # in a warp's first thread alone
 
 
 @triton.jit
@@ -75,7 +70,7 @@ def start_in_queue(P: Value, S: Value) -> Value:
         second = ticket >= first_of_second
         queue, ticket = second.to(tl.int32), tl.where(second, ticket - first_of_second, ticket)
         length, other_length = tl.where(second, lengths[1], lengths[0]), tl.where(second, lengths[0], lengths[1])
-    return Cursor(queue, ticket, length, other_length, queue * 0 + 2, queue * 0)
+    return Cursor(queue, ticket, length, other_length, queue * 0 + 2)
 
 
 @triton.jit
@@ -90,14 +85,10 @@ def _place_tile(S: Value, C: tl.constexpr, keys: Value, tiles: Value, local: Val
 
 @triton.jit
 def take_from_queue(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
-    queue, ticket, length, other_length, queues_left, early_ticket = cursor
+    queue, ticket, length, other_length, queues_left = cursor
     if S.schedule.programs > 0:
-        if ticket == _CLAIM:
+        if ticket < 0:
             ticket = tl.atomic_add(plan_header(P) + NEXT_TICKET + queue, 1, sem="relaxed")
-        if C.tile.tma_keys > 0:
-            code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-            early = tl.inline_asm_elementwise(code, "=r,r", [early_ticket], tl.int32, is_pure=False, pack=1)
-            ticket = tl.where(ticket == _CLAIMED, early, ticket)
         exists = ticket < length
         rank, local = _last_at_most(plan_table(P, S, C, FIRST_TICKET + queue), S.sequences, tl.where(exists, ticket, 0))
         index = tl.load(plan_table(P, S, C, ORDER) + rank)
@@ -119,20 +110,7 @@ def take_from_queue(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value
     whole = whole_tile(P, S, C, seq, kv_head, tl.where(exists, first_row, -1))
     slot = tl.where(splits > 1, slot + (ordinal * C.kv_heads + kv_head) * rows, -1)
     work = split_of(C, whole, ordinal, ceil_div(block_count(C, whole), splits), slot)
-    return work, Cursor(queue, ticket * 0 + _CLAIM, length, other_length, queues_left, early_ticket)
-
-
-@triton.jit
-def claim_early(P: Value, cursor: Value, wanted: Value) -> Value:
-    """Ask for the next ticket without waiting for it, since it would come behind this work's keys. For one warp."""
-    queue, ticket, length, other_length, queues_left, _ = cursor
-    wanted &= (ticket == _CLAIM) & (queues_left > 0)
-    # Given one address for all threads, the assembler would share out the result at once, and so wait for it.
-    code: tl.constexpr = """{ .reg .pred p; .reg .u32 thread; .reg .u64 at; mov.u32 thread, %laneid; mov.u32 $0, 0;
-        mad.wide.u32 at, thread, 4, $1; setp.lt.u32 p, thread, $2; @p atom.relaxed.gpu.global.add.u32 $0, [at], 1; }"""
-    operands = [(plan_header(P) + NEXT_TICKET + queue).to(tl.int64), wanted.to(tl.int32)]
-    early = tl.inline_asm_elementwise(code, "=&r,l,r", operands, tl.int32, is_pure=False, pack=1)
-    return Cursor(queue, tl.where(wanted, _CLAIMED, ticket), length, other_length, queues_left, early)
+    return work, Cursor(queue, ticket * 0 - 1, length, other_length, queues_left)
 
 
 @triton.jit

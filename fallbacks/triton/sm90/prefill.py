@@ -30,7 +30,7 @@ from attn_hal.fallbacks.triton.sm90.prefill_fp8 import queries_for_fp8
 from attn_hal.fallbacks.triton.sm90.prefill_loads import (
     QUERY_WARPS,
     claim_and_load,
-    load_queries,
+    load_keys,
     load_values,
     make_buffers,
 )
@@ -112,14 +112,15 @@ def _attend(
     acc = gl.zeros([GROUP_ROWS, C.dim_v_padded], gl.float32, ACC)
     previous = gl.zeros([GROUP_ROWS, C.tile.block_n], DTYPE, gl.DotOperandLayout(0, ACC, 2))
     blocks = block_count(C, work)
-    # The first round multiplies V by zeros. That costs less than fetching code of its own while the keys stream.
-    # With wide heads, hoisting would spill Q's WGMMA descriptors.
-    for block in tl.range(blocks, disable_licm=C.dim > 128):
+    # The first round has no `p` yet, and its product with V is thrown away. That costs less than code of its own,
+    # which is slow to fetch while the keys stream. With wide heads, hoisting would spill Q's WGMMA descriptors.
+    for block in tl.range(blocks, disable_licm=C.dim > 192):
         stage = wait_ready(buffers.k_pipe, turn + block)
         _take_turn(C, CONSUMER, in_turns)
         pending = _start_scores(C, buffers, CONSUMER, q, stage)
         v_turn = turn + gl.maximum(block - 1, 0)
-        pending_acc = warpgroup_mma(previous, buffers.v.index(wait_ready(buffers.v_pipe, v_turn)), acc, is_async=True)
+        v = buffers.v.index(wait_ready(buffers.v_pipe, v_turn, block > 0))
+        pending_acc = warpgroup_mma(previous, v, acc, use_acc=block > 1, is_async=True)
         _pass_turn(C, CONSUMER, in_turns)
         scores = _wait_for_scores(C, 1, pending)
         mark_free(buffers.k_pipe, turn + block)
@@ -129,13 +130,14 @@ def _attend(
         p, alpha, row_max, row_sum = softmax_step(C, scores, scales, row_max, row_sum)
         # The assembler would hoist the next wait above the softmax, but not across this one's branch.
         p, row_sum = pinned(p), pinned(row_sum)
-        wait_ready(buffers.v_pipe, v_turn)
+        wait_ready(buffers.v_pipe, v_turn, block > 0)
         acc, previous = warpgroup_mma_wait(0, deps=[pending_acc, previous])
         mark_free(buffers.v_pipe, v_turn, block > 0)
         previous = as_left_operand(p, DTYPE, ACC)
         acc = rescale_rows(acc, alpha)
     turn += blocks - 1
-    pending_acc = warpgroup_mma(previous, buffers.v.index(wait_ready(buffers.v_pipe, turn)), acc, is_async=True)
+    v = buffers.v.index(wait_ready(buffers.v_pipe, turn))
+    pending_acc = warpgroup_mma(previous, v, acc, use_acc=blocks > 1, is_async=True)
     rows = first_row + rows_of(GROUP_ROWS, SCORES)
     factor = finish_work(P, S, C, work, rows, row_max * scales.scaling.size, finish_row_sum(row_sum, SCORES))
     acc, previous = warpgroup_mma_wait(0, deps=[pending_acc, previous])
@@ -198,8 +200,8 @@ def prefill_attention(P: Value, S: Value, C: gl.constexpr) -> None:
             [
                 (_consume, (P, S, C, buffers, 0)),
                 (_consume, (P, S, C, buffers, 1)),
-                (load_queries, (P, S, C, buffers)),
                 (claim_and_load, (P, S, C, buffers, cursor)),
+                (load_keys, (P, S, C, buffers)),
                 (load_values, (P, S, C, buffers)),
             ],
             [4, QUERY_WARPS, 1, 1],
@@ -211,8 +213,8 @@ def prefill_attention(P: Value, S: Value, C: gl.constexpr) -> None:
                 (_consume, (P, S, C, buffers, 0)),
                 (_consume, (P, S, C, buffers, 1)),
                 (_consume, (P, S, C, buffers, 2)),
-                (load_queries, (P, S, C, buffers)),
                 (claim_and_load, (P, S, C, buffers, cursor)),
+                (load_keys, (P, S, C, buffers)),
                 (load_values, (P, S, C, buffers)),
             ],
             [4, 4, QUERY_WARPS, 1, 1],

@@ -1,6 +1,7 @@
 """The prefill kernel's producers. One claims each tile, and tells all the other warps of it.
 
-With TMA, K, V and Q each have warps of their own. Without it, one warp group loads all three.
+With TMA, K, V and Q each have warps of their own, and those of Q claim, since they have time to spare.
+Without it, one warp group loads all three.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-from attn_hal.fallbacks.triton.common.queue import claim_early
 from attn_hal.fallbacks.triton.common.schedule import has_work, take_work
 from attn_hal.fallbacks.triton.common.sequence import query_offsets
 from attn_hal.fallbacks.triton.common.work import block_count
@@ -25,18 +25,19 @@ from attn_hal.fallbacks.triton.sm90.pipeline import (
     locate_block,
     look_up_block,
     make_pipeline,
+    mark_ready,
     operand_buffers,
     ready_when_copied,
     rows_of,
     wait_free,
+    wait_ready,
 )
 from attn_hal.fallbacks.triton.sm90.prefill_fp8 import STAGING_STAGES, stage_k, stage_v, widen_block
 from attn_hal.fallbacks.triton.sm90.rows import GROUP_ROWS
-from attn_hal.fallbacks.triton.sm90.tma_loads import describe, load_blocks
+from attn_hal.fallbacks.triton.sm90.tma_loads import describe, load_block, look_up_pieces
 
 QUERY_WARPS = gl.constexpr(2)
-# Beyond this many key blocks, a program that claimed ahead would keep work from an idle one.
-_SHORT_WORK = gl.constexpr(8)
+_CLAIM_AHEAD = gl.constexpr(2)  # key blocks
 
 
 class Buffers(NamedTuple):
@@ -53,6 +54,7 @@ class Buffers(NamedTuple):
     q_pipe: Value
     k_pipe: Value
     v_pipe: Value
+    ending: Value  # a phase for each work, which ends shortly before its last block of K is loaded
 
 
 @gluon.jit
@@ -75,6 +77,7 @@ def make_buffers(P: Value, C: gl.constexpr) -> Value:
         make_pipeline(CONSUMERS, 32 * QUERY_WARPS if TMA else GROUP_THREADS, 1),
         make_pipeline(K_STAGES, 1 if TMA or WIDENS_K else GROUP_THREADS, CONSUMERS),
         make_pipeline(C.tile.stages, 1 if TMA or WIDENS_V else GROUP_THREADS, CONSUMERS),
+        make_pipeline(1, 1, 1),
     )
 
 
@@ -148,18 +151,16 @@ def _load_and_widen(
 
 @gluon.jit
 def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
-    """Loads K, and without TMA Q and V too."""
-    if C.tile.tma_keys > 0:
-        spans = (buffers.k_head, buffers.k_tail) if C.dim_tail > 0 else (buffers.k_head,)
-        source = describe(C, P.k, (S.k_outer, S.k_token, S.k_head), C.dim, spans, buffers.k_pipe)
+    """Loads Q, and without TMA K and V too."""
     count, turn = gl.to_tensor(0), gl.to_tensor(0)
     while tl.condition(has_work(S, C, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
         if work.first_row >= 0:
             send_work(buffers.mailbox, count, work)
             if C.tile.tma_keys > 0:
-                cursor = claim_early(P, cursor, block_count(C, work) <= _SHORT_WORK)
-                turn = load_blocks(P, S, C, source, C.dim, work, turn)
+                _load_queries(P, S, C, buffers, work, count)
+                # To claim any sooner would keep work from an idle program.
+                wait_ready(buffers.ending, count)
             elif C.kv_fp8 == "":
                 turn = _load_by_thread(P, S, C, buffers, work, count, turn)
             else:
@@ -170,23 +171,33 @@ def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: 
 
 
 @gluon.jit
-def load_values(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
-    source = describe(C, P.v, (S.v_outer, S.v_token, S.v_head), C.dim_v, (buffers.v,), buffers.v_pipe)
+def _load_by_tma(
+    P: Value, S: Value, C: gl.constexpr, buffers: Value, source: Value, COLUMNS: gl.constexpr, ending: Value
+) -> None:
     count, turn = gl.to_tensor(0), gl.to_tensor(0)
     work = receive_work(buffers.mailbox, count)
     while work.first_row >= 0:
-        turn = load_blocks(P, S, C, source, C.dim_v, work, turn)
-        count += 1
+        blocks = block_count(C, work)
+        upcoming = look_up_pieces(P, S, C, work, work.origin)
+        for block in range(blocks):
+            start = work.origin + block * C.tile.block_n
+            entries, upcoming = upcoming, look_up_pieces(P, S, C, work, start + C.tile.block_n)
+            if ending is not None and block == gl.maximum(blocks - _CLAIM_AHEAD, 0):
+                mark_ready(ending, count)
+            load_block(P, S, C, source, COLUMNS, work, start, entries, turn + block)
+        count, turn = count + 1, turn + blocks
         work = receive_work(buffers.mailbox, count)
     finish_copies()
 
 
 @gluon.jit
-def load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
-    count = gl.to_tensor(0)
-    work = receive_work(buffers.mailbox, count)
-    while work.first_row >= 0:
-        _load_queries(P, S, C, buffers, work, count)
-        count += 1
-        work = receive_work(buffers.mailbox, count)
-    finish_copies()
+def load_keys(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
+    spans = (buffers.k_head, buffers.k_tail) if C.dim_tail > 0 else (buffers.k_head,)
+    source = describe(C, P.k, (S.k_outer, S.k_token, S.k_head), C.dim, spans, buffers.k_pipe)
+    _load_by_tma(P, S, C, buffers, source, C.dim, buffers.ending)
+
+
+@gluon.jit
+def load_values(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
+    source = describe(C, P.v, (S.v_outer, S.v_token, S.v_head), C.dim_v, (buffers.v,), buffers.v_pipe)
+    _load_by_tma(P, S, C, buffers, source, C.dim_v, None)

@@ -13,7 +13,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from attn_hal.fallbacks.triton.common.arguments import Value
 from attn_hal.fallbacks.triton.common.mask import visible_keys
 from attn_hal.fallbacks.triton.common.sequence import load_pages, locate_keys
-from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.pipeline import (
     async_load,
     columns_of,
@@ -72,7 +71,7 @@ def describe(
 
 
 @gluon.jit
-def _look_up_pieces(P: Value, S: Value, C: gl.constexpr, work: Value, start: Value) -> Value:
+def look_up_pieces(P: Value, S: Value, C: gl.constexpr, work: Value, start: Value) -> Value:
     """The page of each piece of a block, one to a thread."""
     keys = start + gl.arange(0, 32, _WARP) * _PIECE
     if C.page_size > 0:
@@ -178,27 +177,29 @@ def _load_edge(
 
 
 @gluon.jit
-def load_blocks(
-    P: Value, S: Value, C: gl.constexpr, source: Value, COLUMNS: gl.constexpr, work: Value, turn: Value
-) -> Value:
-    """Fill a stage with each of the work's blocks, and return the next turn."""
+def load_block(
+    P: Value,
+    S: Value,
+    C: gl.constexpr,
+    source: Value,
+    COLUMNS: gl.constexpr,
+    work: Value,
+    start: Value,
+    entries: Value,
+    turn: Value,
+) -> None:
+    """Fill a stage with the block whose first key is `start`."""
     SPANS: gl.constexpr = len(source.buffers)
     KEY_BYTES: gl.constexpr = 2 * (source.buffers[0].shape[2] + source.buffers[SPANS - 1].shape[2] * (SPANS - 1))
     # Some query sees each key from here to the sequence's last.
-    seen_from, _ = visible_keys(P, S, C, work.seq, turn * 0)
-    upcoming = _look_up_pieces(P, S, C, work, work.origin)
-    for block in range(block_count(C, work)):
-        start = work.origin + block * C.tile.block_n
-        entries, upcoming = upcoming, _look_up_pieces(P, S, C, work, start + C.tile.block_n)
-        stage = wait_free(source.pipe, turn)
-        if (start >= seen_from) & (start + C.tile.block_n <= work.seq.k_len):
-            expect_bytes(source.pipe, turn, C.tile.block_n * KEY_BYTES, True)
-            for run in gl.static_range(C.tile.block_n // C.tile.tma_keys):
-                outer, token = _locate_piece(S, C, work, start, entries, run * (C.tile.tma_keys // _PIECE))
-                _copy_by_tma(C, source, source.runs, turn, stage, (outer, token, work.kv_head), run)
-        else:
-            by_thread = _load_edge(S, C, source, COLUMNS, work, (start, entries, seen_from), turn, stage)
-            for edges in gl.static_range(3):
-                expect_bytes(source.pipe, turn, (C.tile.block_n - edges * _PIECE) * KEY_BYTES, by_thread == edges)
-        turn += 1
-    return turn
+    seen_from, _ = visible_keys(P, S, C, work.seq, gl.to_tensor(0))
+    stage = wait_free(source.pipe, turn)
+    if (start >= seen_from) & (start + C.tile.block_n <= work.seq.k_len):
+        expect_bytes(source.pipe, turn, C.tile.block_n * KEY_BYTES, True)
+        for run in gl.static_range(C.tile.block_n // C.tile.tma_keys):
+            outer, token = _locate_piece(S, C, work, start, entries, run * (C.tile.tma_keys // _PIECE))
+            _copy_by_tma(C, source, source.runs, turn, stage, (outer, token, work.kv_head), run)
+    else:
+        by_thread = _load_edge(S, C, source, COLUMNS, work, (start, entries, seen_from), turn, stage)
+        for edges in gl.static_range(3):
+            expect_bytes(source.pipe, turn, (C.tile.block_n - edges * _PIECE) * KEY_BYTES, by_thread == edges)
