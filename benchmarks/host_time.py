@@ -23,6 +23,7 @@ from attn_hal.flash_attn import flash_attn_with_kvcache
 from attn_hal.hal import registry
 from attn_hal.hal.ops import Feature, Op, Signature
 from attn_hal.hal.provider import Kernel, Provider
+from attn_hal.warming import warm
 
 ROWS = ("decode-small", "decode-long", "decode-page64", "mla-h16")
 # Few enough calls between syncs that the launch queue never fills and blocks the host.
@@ -86,6 +87,7 @@ def layer_calls(device: torch.device) -> dict[str, Iterator[Call]]:
 
 def report_new_sizes(label: str, device: torch.device) -> None:
     """Under the overrides in force, with the kinds of call taking turns."""
+    warm([next(calls) for calls in layer_calls(device).values()])
     kinds = layer_calls(device)
     times: dict[str, list[float]] = {name: [] for name in kinds}
     for step, calls in enumerate(zip(*kinds.values(), strict=True)):

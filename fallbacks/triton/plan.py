@@ -17,7 +17,7 @@ from attn_hal.hal.ops import SPARSE_OPS, Feature, Request, Signature
 from attn_hal.hal.provider import Kernel, Planner
 
 _L2_BUDGET = 16 << 20
-_PARTIALS_BUDGET = 64 << 20
+_PARTIALS_BUDGET = 60 << 20
 # A tile takes this many key blocks in less time than it takes to plan and to join splits.
 _FEW_BLOCKS = 4
 
@@ -96,6 +96,7 @@ class AttentionPlanner(Planner):
         )
         sizes = sizes.scheduled(schedule)
         floats = schedule.partials_at + schedule.scratch_rows * row_floats + TABLES.value * sizes.sequences
+        floats = padded(floats)  # A size for each token count would leave torch's allocator a block of each.
         steps = [Step(self._kernels[Variant.PLAN].launch, 1, sizes), Step(kernel.launch, programs, sizes, floats)]
         if not unsplit:
             combine = self._kernels.combiner(rows, max_splits)

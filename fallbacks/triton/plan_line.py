@@ -1,8 +1,12 @@
 """The launches for sequences that are laid on the line: decode, and the verifying of short drafts."""
 
+import functools
+from typing import NamedTuple
+
 from attn_hal.fallbacks.triton.common.arguments import MAX_CLUSTER, UNBOUNDED, Schedule, Sizes
 from attn_hal.fallbacks.triton.config import ceil_div, padded
 from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
+from attn_hal.fallbacks.triton.program import Launch
 from attn_hal.fallbacks.triton.run import Step
 from attn_hal.fallbacks.triton.sizes import most_visible_keys
 from attn_hal.fallbacks.triton.target import Target
@@ -13,6 +17,25 @@ MAX_SPLITS = 128
 _INVARIANT_SCRATCH = 192 << 20
 # A program takes this many keys in less time than it takes to share them out.
 _SHORT_KEYS = 256
+_KEY_GRAIN = 64
+
+
+class _Batch(NamedTuple):
+    """All that a plan depends on. Keys are counted coarsely, so that a table that grows by a column has its plan."""
+
+    sequences: int
+    rows: int
+    short_rows: int
+    most_keys: int  # that one query can see
+    k_capacity: int
+    windowed: bool
+
+
+class _Planned(NamedTuple):
+    launch: Launch
+    programs: int
+    schedule: Schedule
+    scratch_floats: int = 0
 
 
 class LinePlanner:
@@ -20,27 +43,35 @@ class LinePlanner:
         self._signature, self._target, self._kernels = signature, target, kernels
         self._invariant = Feature.BATCH_INVARIANT in signature.features
         self._row_floats = padded(signature.dim_v) + 2
+        self._recall = functools.lru_cache(256)(self._plan)
 
     def steps(self, sizes: Sizes, rows: int, short_rows: int) -> list[Step]:
         """Launches for the sequences of at most `short_rows` rows, which are expected to have at most `rows`."""
-        signature, sequences = self._signature, sizes.sequences
-        few = (signature.heads // signature.kv_heads if self._invariant else rows) <= FEW_ROWS
         most_keys = most_visible_keys(sizes, whatever_the_cache=self._invariant)
-        if few and (in_clusters := self._in_clusters(sizes, rows, short_rows, most_keys)):
+        keys = -(-most_keys // _KEY_GRAIN) * _KEY_GRAIN, -(-sizes.k_capacity // _KEY_GRAIN) * _KEY_GRAIN
+        plan = self._recall(_Batch(sizes.sequences, rows, short_rows, *keys, sizes.window_left < UNBOUNDED))
+        return [
+            Step(launch, programs, sizes.scheduled(schedule), floats) for launch, programs, schedule, floats in plan
+        ]
+
+    def _plan(self, batch: _Batch) -> list[_Planned]:
+        signature, sequences, rows, short_rows = self._signature, batch.sequences, batch.rows, batch.short_rows
+        few = (signature.heads // signature.kv_heads if self._invariant else rows) <= FEW_ROWS
+        if few and (in_clusters := self._in_clusters(batch)):
             return [in_clusters]
         kernel = self._kernels[Variant.FEW_ROWS if few else Variant.MANY_ROWS]
         row_tiles = ceil_div(rows, kernel.tile.block_m)
         side_by_side = row_tiles * signature.kv_heads
         fields = {"short_rows": short_rows, "slot_rows": rows, "row_tiles": row_tiles, "end_sequence": sequences}
-        if pieces := self._even_pieces(sizes, kernel, side_by_side, most_keys):
+        if pieces := self._even_pieces(batch, kernel, side_by_side):
             slots = sequences * pieces
             programs = ceil_div(slots, ceil_div(slots, max(kernel.capacity // side_by_side, 1))) * side_by_side
             fields |= {"sequence_slots": pieces, "slots": slots}
             if pieces == 1:
-                return [Step(kernel.launch, programs, sizes.scheduled(Schedule(**fields)))]
-            return self._split_and_combine(sizes, fields, kernel, programs)
+                return [_Planned(kernel.launch, programs, Schedule(**fields))]
+            return self._split_and_combine(fields, kernel, programs)
         if self._invariant:
-            return self._invariant_steps(sizes, fields, kernel, side_by_side)
+            return self._invariant_steps(batch, fields, kernel, side_by_side)
         parts, even_parts = _parts(sequences, side_by_side, kernel.capacity)
         fields |= {
             "parts": parts,
@@ -51,37 +82,38 @@ class LinePlanner:
             # Starting a sequence stalls a program, which costs more where the SM has no other.
             "overhead": (2 if kernel.capacity == self._target.num_sms else 1) * (4 * sequences > parts),
         }
-        return self._split_and_combine(sizes, fields, kernel, parts * side_by_side)
+        return self._split_and_combine(fields, kernel, parts * side_by_side)
 
     def _invariant_steps(
-        self, sizes: Sizes, fields: dict[str, int], kernel: LoadedKernel, side_by_side: int
-    ) -> list[Step]:
+        self, batch: _Batch, fields: dict[str, int], kernel: LoadedKernel, side_by_side: int
+    ) -> list[_Planned]:
         """Each sequence is cut by its own length, into slots of its own. A large batch goes in several launches."""
         signature = self._signature
         floats = signature.heads * padded(signature.dim_v)
         # A split's partial results should stay small beside its keys. Several KV heads fill the device by themselves.
         least_keys = min(max(floats // (8 if signature.kv_heads == 1 else 4), 128), 4096)
         min_share, max_splits = ceil_div(least_keys, kernel.tile.block_n), min(max((1 << 19) // floats, 4), MAX_SPLITS)
-        slots = min(max_splits, max(ceil_div(sizes.k_capacity, min_share * kernel.tile.block_n), 1))
+        slots = min(max_splits, max(ceil_div(batch.k_capacity, min_share * kernel.tile.block_n), 1))
         fields |= {"min_share": min_share, "max_splits": max_splits, "sequence_slots": slots}
         at_once = max(
             1, _INVARIANT_SCRATCH // (4 * slots * signature.kv_heads * fields["slot_rows"] * self._row_floats)
         )
         steps = []
-        for first in range(0, sizes.sequences, at_once):
-            count = min(at_once, sizes.sequences - first)
+        for first in range(0, batch.sequences, at_once):
+            count = min(at_once, batch.sequences - first)
             parts, even_parts = _parts(count, side_by_side, kernel.capacity)
             fields |= {"first_sequence": first, "end_sequence": first + count, "slots": count * slots}
             fields |= {"parts": parts, "even_parts": even_parts}
-            steps += self._split_and_combine(sizes, fields, kernel, parts * side_by_side)
+            steps += self._split_and_combine(fields, kernel, parts * side_by_side)
         return steps
 
-    def _in_clusters(self, sizes: Sizes, rows: int, short_rows: int, most_keys: int) -> Step | None:
+    def _in_clusters(self, batch: _Batch) -> _Planned | None:
         """The one launch that serves where every program has only a few keys."""
+        sequences, rows, short_rows, most_keys, _, _ = batch
         most_pieces = 1 if self._invariant else MAX_CLUSTER.value
         if Variant.CLUSTER not in self._kernels.variants or most_keys > most_pieces * _SHORT_KEYS:
             return None
-        kernel, clusters = self._kernels[Variant.CLUSTER], sizes.sequences * self._signature.kv_heads
+        kernel, clusters = self._kernels[Variant.CLUSTER], sequences * self._signature.kv_heads
         wanted = padded(ceil_div(most_keys, kernel.tile.block_n), least=1)
         pieces = min(most_pieces, wanted, padded(kernel.capacity // clusters // 2 + 1, least=1))
         if most_keys > pieces * _SHORT_KEYS:
@@ -89,26 +121,24 @@ class LinePlanner:
         scratch_rows = clusters * pieces * rows * (pieces > 1)
         schedule = Schedule(short_rows, scratch_rows=scratch_rows, slot_rows=rows, sequence_slots=pieces)
         launch = self._kernels.in_clusters(pieces).launch
-        return Step(launch, clusters * pieces, sizes.scheduled(schedule), scratch_rows * self._row_floats)
+        return _Planned(launch, clusters * pieces, schedule, scratch_rows * self._row_floats)
 
-    def _even_pieces(self, sizes: Sizes, kernel: LoadedKernel, side_by_side: int, most_keys: int) -> int:
+    def _even_pieces(self, batch: _Batch, kernel: LoadedKernel, side_by_side: int) -> int:
         """Into how many pieces to cut every sequence alike, or 0 where sharing by the real lengths repays its cost."""
-        op, whole = self._signature.op, sizes.sequences * side_by_side
+        op, most_keys, whole = self._signature.op, batch.most_keys, batch.sequences * side_by_side
         if op is Op.SPARSE_PREFILL or most_keys <= _SHORT_KEYS:
             return 1
         if self._invariant:
             return 0
-        uniform = sizes.window_left < UNBOUNDED or op in SPARSE_OPS
+        uniform = batch.windowed or op in SPARSE_OPS
         if uniform and whole >= 0.75 * kernel.capacity and most_keys <= 2048:
             return 1
         pieces = min(kernel.capacity // whole, ceil_div(most_keys, kernel.tile.block_n), MAX_SPLITS)
-        alone = sizes.sequences == 1 and pieces >= min(_parts(1, side_by_side, kernel.capacity)[0], 8)
+        alone = batch.sequences == 1 and pieces >= min(_parts(1, side_by_side, kernel.capacity)[0], 8)
         fills = op in SPARSE_OPS and pieces * whole >= 0.75 * kernel.capacity
         return pieces if alone or fills or most_keys <= pieces * _SHORT_KEYS else 0
 
-    def _split_and_combine(
-        self, sizes: Sizes, fields: dict[str, int], kernel: LoadedKernel, programs: int
-    ) -> list[Step]:
+    def _split_and_combine(self, fields: dict[str, int], kernel: LoadedKernel, programs: int) -> list[_Planned]:
         signature, sequences = self._signature, fields["end_sequence"] - fields.get("first_sequence", 0)
         rows = fields["slot_rows"] * signature.kv_heads
         splits = max(fields.get("parts", 0) // sequences, fields["sequence_slots"])
@@ -116,9 +146,12 @@ class LinePlanner:
         blocks = ceil_div(fields["slot_rows"], combine.tile.block_m) * signature.kv_heads
         blocks *= padded(signature.dim_v) // combine.tile.columns
         combiners, scratch_rows = min(blocks, max(1, 8 * self._target.num_sms // sequences)), fields["slots"] * rows
-        sizes = sizes.scheduled(Schedule(**fields, combiners=combiners, scratch_rows=scratch_rows))
+        schedule = Schedule(**fields, combiners=combiners, scratch_rows=scratch_rows)
         floats = scratch_rows * self._row_floats + 2 * sequences
-        return [Step(kernel.launch, programs, sizes, floats), Step(combine.launch, sequences * combiners, sizes)]
+        return [
+            _Planned(kernel.launch, programs, schedule, floats),
+            _Planned(combine.launch, sequences * combiners, schedule),
+        ]
 
 
 def _parts(sequences: int, side_by_side: int, capacity: int) -> tuple[int, int]:

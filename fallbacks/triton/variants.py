@@ -1,7 +1,7 @@
 """The few compiled kernels that serve one signature, whatever the lengths and the batch size."""
 
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
 
 from attn_hal.fallbacks.triton.common.arguments import Tile
@@ -18,7 +18,7 @@ from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.ops import Feature, Op, Signature
 
 
-class Variant(Enum):
+class Variant(IntEnum):
     CLUSTER = auto()
     FEW_ROWS = auto()
     MANY_ROWS = auto()
@@ -95,6 +95,7 @@ class Kernels(dict[Variant, LoadedKernel]):
 
     def __init__(self, signature: Signature, target: Target) -> None:
         self._signature, self._target, self.variants = signature, target, variants_of(signature, target)
+        self._deep_rows = 256 * target.num_sms // padded(signature.dim_v) * (Variant.COMBINE_DEEP in self.variants)
         self._clusters: dict[int, LoadedKernel] = {}
 
     def __missing__(self, variant: Variant) -> LoadedKernel:
@@ -122,6 +123,5 @@ class Kernels(dict[Variant, LoadedKernel]):
 
     def combiner(self, rows: int, splits: int) -> LoadedKernel:
         """The combine kernel for this many rows in about this many splits each."""
-        few_rows = rows * padded(self._signature.dim_v) <= 256 * self._target.num_sms
-        deep = Variant.COMBINE_DEEP in self.variants and splits > 8 and few_rows
+        deep = splits > 8 and rows <= self._deep_rows
         return self[Variant.COMBINE_DEEP if deep else Variant.COMBINE_WIDE]
