@@ -9,7 +9,7 @@ from attn_hal.fallbacks.triton.common.arguments import Tile
 from attn_hal.fallbacks.triton.config import argument_types, config_of, fp8_name, padded
 from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.fallbacks.triton.plan import AttentionPlanner
-from attn_hal.fallbacks.triton.portable.append import AppendFacts, AppendPointers, AppendSizes, append_to_cache
+from attn_hal.fallbacks.triton.portable.append import AppendConfig, AppendPointers, AppendSizes, append_to_cache
 from attn_hal.fallbacks.triton.program import Launch, Program, load_program, pointer_type
 from attn_hal.fallbacks.triton.run import kernel_of
 from attn_hal.fallbacks.triton.sizes import input_positions, row_strides, sizes_of
@@ -20,11 +20,11 @@ from attn_hal.hal.provider import Kernel, Planner
 _APPEND_FIELDS = ("k_new", "v_new", "cu_seqlens_k_new", "rotary_cos", "rotary_sin", "rotary_seqlens")
 
 
-def _append_facts(request: Request, signature: Signature) -> AppendFacts:
+def _append_config(request: Request, signature: Signature) -> AppendConfig:
     assert request.v_new is not None
     cos, dim_padded = request.rotary_cos, padded(signature.dim)
-    return AppendFacts(
-        packed=request.cu_seqlens_k_new is not None,
+    return AppendConfig(
+        varlen=request.cu_seqlens_k_new is not None,
         new_fp8=fp8_name(request.v_new.dtype),
         rotary_pairs=0 if cos is None else cos.shape[1],
         interleaved=bool(request.rotary_interleaved),
@@ -47,7 +47,7 @@ def append_program(request: Request, signature: Signature, target: Target) -> Pr
     pointers = AppendPointers(new, new, "*i32", table, table, "*i32", turned, "*i32")
     sizes = AppendSizes(("i64",) * 3, ("i64",) * 3, "i64", "i64", "i32", "i32", "i32")
     attention_pointers, attention_sizes = argument_types(signature)
-    constants = config_of(signature, target, Tile(1, 1, 4, 1)), _append_facts(request, signature)
+    constants = config_of(signature, target, Tile(1, 1, 4, 1)), _append_config(request, signature)
     return Program(append_to_cache, (attention_pointers, pointers, attention_sizes, sizes, *constants))
 
 
@@ -76,7 +76,7 @@ class AppendPlanner(Planner):
         return self._planners[signature]
 
     def _launch(self, request: Request) -> Launch:
-        key = _append_facts(request, self.signature), *_append_dtypes(request)
+        key = _append_config(request, self.signature), *_append_dtypes(request)
         if key not in self._launches:
             self._launches[key] = load_program(append_program(request, self.signature, self.target), self.target).launch
         return self._launches[key]
@@ -92,9 +92,9 @@ class AppendPlanner(Planner):
         assert request.v_new is not None
         batch, sizes = request.batch, sizes_of(request)
         cos, sin, new_tokens = request.rotary_cos, request.rotary_sin, request.v_new.shape[-3]
-        packed = request.cu_seqlens_k_new is not None or request.cu_seqlens_q is not None
+        varlen = request.cu_seqlens_k_new is not None or request.cu_seqlens_q is not None
         tokens = max(new_tokens, sizes.q_tokens if cos is not None else 0, 1)
-        programs = min(tokens, max(1, (8 if packed else 32) * self.target.num_sms // max(batch, 1)))
+        programs = min(tokens, max(1, (8 if varlen else 32) * self.target.num_sms // max(batch, 1)))
         tables = (0, 0, 0) if cos is None or sin is None else (cos.stride(0), sin.stride(0), cos.shape[0])
         new_sizes = AppendSizes(row_strides(request.k_new), row_strides(request.v_new), *tables, new_tokens, programs)
         # The turned queries and the new lengths follow the request's fields. Attention's four results are null.

@@ -22,7 +22,7 @@ class MergeSizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MergeFacts:
+class MergeConfig:
     heads: int
     dim: int
     rows: int
@@ -49,7 +49,7 @@ def _program(
     pointers = tuple(pointer_type(dtype, aligned) for dtype, _, aligned in described)
     strides = tuple(("i64" + f":{16 // dtype.itemsize}" * aligned,) * rank for dtype, rank, aligned in described)
     columns = min(padded(dim), 512)
-    config = MergeFacts(heads, dim, 2048 // columns, columns, base2, unit_rows)
+    config = MergeConfig(heads, dim, 2048 // columns, columns, base2, unit_rows)
     return Program(merge_states, (pointers, MergeSizes("i64", strides), config))
 
 

@@ -79,10 +79,8 @@ class AttentionPlanner(Planner):
             floats = (DESCRIPTORS_AT + programs * kernel.descriptor_bytes) // 4
             return [Step(kernel.launch, programs, sizes.scheduled(schedule), floats)]
         programs, max_splits = kernel.capacity, 1 if unsplit else min(blocks // 2, MAX_SPLITS)
-        rows, row_floats = (
-            sizes.q_tokens * (1 if varlen else sizes.sequences) * signature.heads,
-            padded(signature.dim_v) + 2,
-        )
+        rows = sizes.q_tokens * (1 if varlen else sizes.sequences) * signature.heads
+        row_floats = padded(signature.dim_v) + 2
         schedule = Schedule(
             short_rows,
             max_splits=max_splits,

@@ -38,26 +38,23 @@ def _hopper_choice(variant: Variant, signature: Signature, target: Target) -> tu
 
 
 def variants_of(signature: Signature, target: Target) -> list[Variant]:
-    group, wide = signature.heads // signature.kv_heads, _hopper_choice(Variant.PREFILL, signature, target)
-    on_line = Variant.FEW_ROWS if group <= tiles.FEW_ROWS else Variant.MANY_ROWS
+    invariant = Feature.BATCH_INVARIANT in signature.features
+    on_line = Variant.FEW_ROWS if signature.heads // signature.kv_heads <= tiles.FEW_ROWS else Variant.MANY_ROWS
+    combiners = [Variant.COMBINE_WIDE] if invariant else [Variant.COMBINE_WIDE, Variant.COMBINE_DEEP]
     if signature.op is Op.SPARSE_PREFILL:
         return [on_line]
     if signature.op is Op.SPARSE_DECODE:
-        return [on_line, Variant.COMBINE_WIDE] + [Variant.COMBINE_DEEP] * (
-            Feature.BATCH_INVARIANT not in signature.features
-        )
+        return [on_line, *combiners]
     if in_one_split(signature):
         return [Variant.PREFILL, Variant.PLAN]
-    unused = set()
-    if on_line is Variant.MANY_ROWS:
-        unused |= {Variant.CLUSTER, Variant.FEW_ROWS}
-    elif not _hopper_choice(Variant.CLUSTER, signature, target):
-        unused.add(Variant.CLUSTER)
-    if Feature.BATCH_INVARIANT in signature.features:
-        unused |= {Variant.COMBINE_DEEP, Variant.MANY_ROWS} - {on_line}
-    elif wide and wide[1].row_grain:
-        unused.add(Variant.MANY_ROWS)  # The prefill kernel skips a tile's empty rows.
-    return [each for each in Variant if each not in unused]
+    line = [on_line] if invariant or on_line is Variant.MANY_ROWS else [on_line, Variant.MANY_ROWS]
+    if on_line is Variant.FEW_ROWS and _hopper_choice(Variant.CLUSTER, signature, target):
+        line.append(Variant.CLUSTER)
+    # The portable kernel widens FP8 so slowly that a Hopper kernel repays the plan of the queues.
+    queued, many = (_hopper_choice(each, signature, target) for each in (Variant.PREFILL, Variant.MANY_ROWS))
+    if Feature.FP8_KV in signature.features and queued and not (many or invariant):
+        line.remove(Variant.MANY_ROWS)
+    return [*line, Variant.PREFILL, Variant.PLAN, *combiners]
 
 
 def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile]:

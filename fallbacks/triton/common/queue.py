@@ -63,10 +63,8 @@ def start_in_queue(P: Value, S: Value) -> Value:
     queue, length, other_length = ticket * 0, ticket * 0, ticket * 0
     if S.schedule.programs > 0:
         header = plan_header(P)
-        first_of_second, lengths = (
-            tl.load(header + COMPUTE_PROGRAMS),
-            (tl.load(header + LENGTH), tl.load(header + LENGTH + 1)),
-        )
+        first_of_second = tl.load(header + COMPUTE_PROGRAMS)
+        lengths = tl.load(header + LENGTH), tl.load(header + LENGTH + 1)
         second = ticket >= first_of_second
         queue, ticket = second.to(tl.int32), tl.where(second, ticket - first_of_second, ticket)
         length, other_length = tl.where(second, lengths[1], lengths[0]), tl.where(second, lengths[0], lengths[1])

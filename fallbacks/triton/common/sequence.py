@@ -69,7 +69,7 @@ def load_sequence(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
 
 @triton.jit
 def query_offsets(C: tl.constexpr, seq: Value, kv_head: Value, rows: Value, strides: Value) -> Value:
-    """Offsets of packed rows in a tensor with these (batch, token, head) strides."""
+    """Offsets of a KV head's rows in a tensor with these (batch, token, head) strides."""
     token, head = seq.q_start + rows // C.group, kv_head * C.group + rows % C.group
     return seq.batch.to(tl.int64) * strides[0] + token.to(tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
 

@@ -36,13 +36,13 @@ class AppendSizes(NamedTuple):
     cos_stride: Value
     sin_stride: Value
     positions: Value
-    new_tokens: Value  # per sequence, or in all when packed
+    new_tokens: Value  # per sequence, or in all when varlen
     programs: Value  # per sequence
 
 
 @dataclass(frozen=True)
-class AppendFacts:
-    packed: bool
+class AppendConfig:
+    varlen: bool
     new_fp8: str
     rotary_pairs: int
     interleaved: bool
@@ -96,7 +96,7 @@ def append_to_cache(P: Value, A: Value, S: Value, N: Value, C: tl.constexpr, F: 
     seq = load_sequence(P, S, C, batch)
     length = tl.load(P.seqused_k + batch) if C.has_seqused_k else S.k_tokens
     first_new, count = batch * 0, N.new_tokens
-    if F.packed:
+    if F.varlen:
         first_new, count = load_span(A.cu_seqlens_k_new, batch, N.new_tokens)
     tl.store(A.new_lengths + batch, length + count, mask=own == 0)
     turn = tl.load(A.rotary_seqlens + batch) if F.has_rotary_seqlens else length

@@ -22,7 +22,7 @@ class LogitsPointers(NamedTuple):
 
 
 class LogitsSizes(NamedTuple):
-    """Packed keys are one sequence."""
+    """Varlen keys are one sequence."""
 
     q_batch: Value
     q_token: Value
@@ -49,7 +49,7 @@ class LogitsConfig:
     dim_padded: int
     tokens: int
     block_n: int
-    page_size: int  # 0 for packed keys
+    page_size: int  # 0 for varlen keys
     relative: bool
     converts_e4m3fn: bool
 

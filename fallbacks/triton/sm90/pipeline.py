@@ -54,7 +54,7 @@ def wait_free(pipe: Value, turn: Value) -> Value:
 
 @gluon.jit
 def wait_ready(pipe: Value, turn: Value, wanted: Value = True) -> Value:
-    mbarrier.wait(pipe.ready.index(stage_of(pipe, turn)), _phase(pipe, turn), wanted)
+    mbarrier.wait(ready_barrier(pipe, turn), _phase(pipe, turn), wanted)
     return stage_of(pipe, turn)
 
 
