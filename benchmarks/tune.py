@@ -85,7 +85,7 @@ def time_rows(trials: dict[str, list[str]], peers: str | None, started: Any) -> 
         ours = [Contender(trial or "today", functools.partial(bind, trial), peer=False) for trial in trials[name]]
         row = run_workload(ROWS[name], [*others, *ours], "cuda", rates)
         best = min((cell.us for cell in row.cells.values() if cell.peer and cell.us), default=row.floor_us)
-        print(f"{name}: floor {row.floor_us:.1f}, at {time.monotonic() - start:.0f} s")
+        print(f"{name}: estimate {row.floor_us:.1f}, at {time.monotonic() - start:.0f} s")
         for label, cell in row.cells.items():
             if cell.status != "skipped":
                 timing = f"{cell.us:8.1f} {best / cell.us:5.2f}x" if cell.us and best else ""

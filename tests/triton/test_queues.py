@@ -22,7 +22,7 @@ SMS = 132
 
 
 def _planned(spec, q_lens, k_lens, sms):
-    """The plan's header and tables, and the kernel's tile."""
+    """The plan's header and tables, and the schedule that it was made for."""
     call = replace(spec, q_lens=(1,), k_lens=(1,)).build()
     request, signature = request_of(call.callable, **call.arguments)
     sizes = sizes_of(request)._replace(sequences=len(q_lens), q_tokens=sum(q_lens), cache_rows=2**20, k_capacity=2**20)
@@ -36,7 +36,8 @@ def _planned(spec, q_lens, k_lens, sms):
     }
     pointers = [given[name].data_ptr() if name in given else 0 for name in Pointers._fields]
     plan.launch.start(plan.launch.prepare(1, plan.sizes), pointers)
-    return scratch[:8].tolist(), scratch[-queue.TABLES.value * len(q_lens) :].view(-1, len(q_lens)), schedule
+    tables = scratch[schedule.partials_at + schedule.scratch_rows * (spec.dim + 2) :]
+    return scratch[:8].tolist(), tables[: queue.TABLES.value * len(q_lens)].view(-1, len(q_lens)), schedule
 
 
 @pytest.mark.parametrize(
