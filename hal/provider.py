@@ -47,6 +47,8 @@ class Provider(ABC):
     before: ClassVar[str] = "triton"
     # True if the kernels check lengths, offsets and page numbers themselves. Otherwise the resolver does, on the CPU.
     checks_indices: ClassVar[bool] = False
+    # The interface that a plug-in was written against. It is given no op or feature of a later one.
+    api_version: ClassVar[int] = 1
 
     def version(self) -> str | None:
         """The version of what it wraps, if that is installed."""

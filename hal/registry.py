@@ -94,5 +94,7 @@ def _load_plug_in(entry: importlib.metadata.EntryPoint) -> Provider:
         declared = getattr(provider, attribute, None)
         if not isinstance(declared, set | frozenset) or not all(isinstance(each, kind) for each in declared):
             raise TypeError(f"{entry.value}.{attribute} is {declared!r}, expected a frozenset of {kind.__name__}")
+    if not isinstance(provider.api_version, int) or provider.api_version < 1:
+        raise TypeError(f"{entry.value}.api_version is {provider.api_version!r}, expected an int of 1 or more")
     require_known(f"{entry.value}.before", split_names([provider.before]), names())
     return provider

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from attn_hal.hal import profile, registry
+from attn_hal.hal.api_versions import version_of
 from attn_hal.hal.errors import UnsupportedError, format_refusals, warn_caller
-from attn_hal.hal.ops import Signature
+from attn_hal.hal.ops import Feature, Op, Signature
 from attn_hal.hal.policy import Choice, Policy
 from attn_hal.hal.provider import Kernel, Planner, Provider, unsupported
 from attn_hal.hal.settings import device_info, settings
@@ -66,12 +67,24 @@ def refusals_of(name: str, signature: Signature, named: bool = True) -> list[str
         return [f"has no {signature.op.value}"]
     if obstacle := obstacle_of(name, signature.device, named):
         return [obstacle]
+    if registry.is_plug_in(name) and (later := _too_new(provider, signature)):
+        return later
     undeclared = unsupported(signature.features - provider.features)
     try:
         given: Any = provider.refusals(signature)
         return undeclared + [str(reason) for reason in ([given] if given and isinstance(given, str) else given)]
     except (Exception, SystemExit) as error:
         return [_failure(error)]
+
+
+def _too_new(provider: Provider, signature: Signature) -> list[str]:
+    """What a plug-in claims of this call but can't have known of. It is not asked about such a call."""
+    claimed: list[Op | Feature] = [signature.op, *(signature.features & provider.features)]
+    return sorted(
+        f"lists {each.value}, which needs api_version = {version_of(each)}"
+        for each in claimed
+        if version_of(each) > provider.api_version
+    )
 
 
 def _as_promised(signature: Signature, policy: Policy) -> Signature:

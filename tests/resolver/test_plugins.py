@@ -8,13 +8,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import attn_hal
+from attn_hal import indexer
 from attn_hal.cli import app
 from attn_hal.conformance import Merge, verify
 from attn_hal.conformance.cases import PREFILL
 from attn_hal.hal import registry
+from attn_hal.hal.api_versions import version_of
+from attn_hal.plugin import Feature, Op
 from tests.resolver import toy
 from tests.resolver.test_choice import DEFAULT_ORDER, explained
 
@@ -61,6 +65,7 @@ def test_two_that_each_want_to_precede_the_other_both_get_a_place(process):
     [
         ("before = 'cuda'", "before has 'cuda', expected one of: flash_mla"),
         ("features = {'causal'}", "expected a frozenset of Feature"),
+        ("api_version = '2'", "api_version is '2', expected an int"),
         ("def __init__(self):\n    raise SystemExit('no driver')", "SystemExit: no driver"),
         ("def __new__(cls):\n    return 3", "expected an attn_hal.plugin.Provider"),
     ],
@@ -157,3 +162,26 @@ def test_a_merge_reaches_the_callers_tensors_once(process, last):
     for _ in range(2):
         verify(Merge().build())
     assert len(kernels.RUN) == 2
+
+
+@pytest.mark.parametrize(("version", "served"), [("", []), ("api_version = 2", [Op.VARLEN, Op.TOPK])])
+def test_claiming_everything_claims_nothing_newer_than_the_plug_in(process, version, served):
+    body = f"""
+    {version}
+    ops, features = frozenset(Op), frozenset(Feature) - {{Feature.SOFTCAP}}
+    def refusals(self, signature):
+        return []
+    def kernel(self, request):
+        RUN.append(request.op)
+        return (request.out,) if request.op is Op.TOPK else attend(request)
+    """
+    kernels, call = toy.install(process, acme=body), PREFILL.build()
+    verify(call)
+    verify(call.replace(alibi_slopes=torch.linspace(0.1, 0.5, PREFILL.heads)))
+    indexer.topk(torch.randn(1, 8), torch.tensor([8], dtype=torch.int32), 2)
+    assert [Op.VARLEN, *served] == kernels.RUN
+
+
+def test_every_op_and_feature_has_a_version_and_the_released_ones_keep_theirs():
+    versions = [version_of(each) for each in (*Op, *Feature)]
+    assert (versions.count(1), versions.count(2)) == (6 + 31, 3 + 13)
