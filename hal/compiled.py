@@ -15,7 +15,7 @@ from attn_hal.hal.ops import OPERATIONS, LogitsRequest, MergeRequest, Op, Reques
 from attn_hal.hal.ops.declaration import Array, Check, fields_of
 
 _library = torch.library.Library("attn_hal", "DEF")
-_PLAIN = (int, float, torch.SymInt, torch.SymFloat)
+PLAIN_SCALARS = (int, float, torch.SymInt, torch.SymFloat)
 _MOST_RESULTS = 3  # An op has a fixed number, so empty tensors make up for those not asked for.
 # Plain lists, which the compiler can read while it traces.
 _KINDS = (Request, MergeRequest, LogitsRequest, TopkRequest)
@@ -31,9 +31,9 @@ def dispatch_compiled(request: Any) -> tuple[Any, ...]:
             if value is not None:
                 raise UnsupportedError(f"{name} can't be part of a torch.compile graph: expected None")
             continue
-        if name in ("head_dim_v", "page_size") and value is not None and not isinstance(value, _PLAIN):
+        if name in ("head_dim_v", "page_size") and value is not None and not isinstance(value, PLAIN_SCALARS):
             value = torch.as_tensor(value).item()  # A result's shape rests on it, or its op takes no such tensor.
-        elif schema in ("float", "SymInt", "bool") and value is not None and not isinstance(value, _PLAIN):
+        elif schema in ("float", "SymInt", "bool") and value is not None and not isinstance(value, PLAIN_SCALARS):
             # The compiler holds a NumPy scalar as a tensor, whose value is known only when the graph runs.
             scalars[name], value = torch.as_tensor(value), False if schema == "bool" else 0
         elif isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_hal.hal.compiled import PLAIN_SCALARS
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.ops import OPERATIONS, Op, Request
@@ -12,6 +13,7 @@ from attn_hal.hal.ops.declaration import Array, fields_of
 from attn_hal.hal.tensors import FP8_DTYPES
 
 _DIFFERENTIABLE = ("q", "k", "v", "qv")
+_OPTIONS = ("softmax_scale", "window_left", "window_right", "attention_chunk", "softcap")
 _FIELDS = Request._fields
 _TENSORS = tuple(name for name, field in fields_of(Request).items() if isinstance(field, Array))
 _POSITIONS = tuple(Request._fields.index(name) for name in _TENSORS)
@@ -79,30 +81,33 @@ class _Attention(torch.autograd.Function):
 def gradients(request: Request, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None = None) -> list[Tensor]:
     """Those of q, k, v and any qv. It is one op to torch.compile."""
     given = {name: getattr(request, name) for name in _TENSORS if getattr(request, name) is not None}
-    mask = bool(request.causal), request.window_left, request.window_right, request.attention_chunk
-    options = request.softmax_scale, *mask, request.softcap
-    return _backward(" ".join([*given]), list(given.values()), *options, out, lse, d_out, d_lse)
+    options = []
+    for name in _OPTIONS:
+        value = getattr(request, name)
+        if value is not None and not isinstance(value, PLAIN_SCALARS):  # The compiler holds a NumPy scalar as a tensor.
+            given[name], value = torch.as_tensor(value), 0
+        options.append(value)
+    return _backward(" ".join([*given]), list(given.values()), bool(request.causal), *options, out, lse, d_out, d_lse)
 
 
 # torch 2.4 can't infer it from the annotations.
 _SCHEMA = (
-    "(str names, Tensor[] tensors, float? scale, bool causal, SymInt left, SymInt right, SymInt chunk, float softcap, "
+    "(str names, Tensor[] tensors, bool causal, float? scale, SymInt left, SymInt right, SymInt chunk, float softcap, "
     "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse) -> Tensor[]"
 )
 
 
 @torch.library.custom_op("attn_hal::backward", mutates_args=(), schema=_SCHEMA)
 def _backward(
-    names: str, tensors: list[Tensor], scale: float | None, causal: bool, left: int, right: int, chunk: int,
+    names: str, tensors: list[Tensor], causal: bool, scale: float | None, left: int, right: int, chunk: int,
     softcap: float, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     from attn_hal.fallbacks.reference import backward  # A provider is imported only when it is used.
 
     given: dict[str, Any] = dict(zip(names.split(), tensors, strict=True))
-    request = Request(
-        **given, op=Op.VARLEN, softmax_scale=scale, causal=causal, window_left=left, window_right=right,
-        attention_chunk=chunk, softcap=softcap,
-    )  # fmt: skip
+    for name, value in zip(_OPTIONS, (scale, left, right, chunk, softcap), strict=True):
+        given[name] = given[name].item() if name in given else value
+    request = Request(**given, op=Op.VARLEN, causal=causal)
     OPERATIONS[Op.VARLEN].validate(request)
     shapes = request.out_shape, request.lse_shape, request.out_shape
     for name, tensor, shape in zip(("out", "softmax_lse", "dout"), (out, lse, d_out), shapes, strict=True):

@@ -19,8 +19,10 @@ def real_function(version: int, name: str, q: Any, v: Any, softcap: Any) -> Any:
     """The package's own function, if it is installed, allowed, and has kernels for such a call. Otherwise None."""
     if not (isinstance(q, Tensor) and isinstance(v, Tensor) and q.dim() and v.dim() and q.dtype == v.dtype):
         return None
-    sizes = operator.index(q.shape[-1]), operator.index(v.shape[-1])
-    return getattr(_modules[version], name) if _serves(version, q.device, q.dtype, *sizes, bool(softcap)) else None
+    layer = version, q.device, q.dtype, operator.index(q.shape[-1]), operator.index(v.shape[-1])
+    # The compiler may hold softcap as a symbol, on which it can branch but which it can't pass as a constant.
+    serves = _serves(*layer, False) and (not softcap or _serves(*layer, True))
+    return getattr(_modules[version], name) if serves else None
 
 
 @torch.compiler.assume_constant_result

@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -216,6 +217,21 @@ def test_compiled_in_one_graph():
     inputs = randn((14, 4, 8), (14, 2, 8), (14, 2, 8))
     out = torch.compile(attend, fullgraph=True, backend="aot_eager")(*inputs, offsets([5, 9]))
     assert_same(out, 2 * plain_varlen(*inputs, [5, 9], [5, 9], causal=True)[0], inputs)
+
+
+@pytest.mark.parametrize(("number", "whole"), [(float, int), (np.float64, np.int64)])
+def test_compiled_gradients_follow_options_that_change(number, whole):
+    def attend(q, k, v, scale, left, softcap):
+        return fa2.flash_attn_func(q, k, v, softmax_scale=scale, window_size=(left, 0), softcap=softcap)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    inputs = randn((1, 9, 4, 8), (1, 9, 2, 8), (1, 9, 2, 8))
+    for scale, left, softcap in [(0.5, 2, 0.0), (0.3, 4, 1.5), (0.7, 3, 2.5)]:
+        out = compiled(*inputs, number(scale), whole(left), number(softcap))
+        expected = attend(*inputs, scale, left, softcap)
+        torch.testing.assert_close(out, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (out, expected)))
 
 
 def test_a_real_build_gets_gradients_and_dropout(process):
