@@ -193,6 +193,7 @@ class Check:
             if isinstance(name, str) and (known := self._axes.get(name.removesuffix(" + 1"))):
                 wanted[axis] = known[0] + name.endswith(" + 1")
                 sources[self.operation.name_of(known[1])] = None
+        sources.pop(self.operation.name_of(field), None)  # It may be checked a second time.
         matching = f"to match {' and '.join(sources)}" if sources else ""
         expected = (
             f"({', '.join(map(str, wanted))}{',' * (len(shape) == 1)}) {', '.join(filter(None, [matching, why]))}"

@@ -113,3 +113,9 @@ def test_malformed_calls_name_the_argument(name, change, named):
     call.run()
     with pytest.raises((TypeError, ValueError), match=f"^{named or name} "):
         call.replace(**{name: change(call.arguments[name])}).run()
+
+
+def test_a_q_of_the_wrong_width_is_blamed_on_the_cache():
+    call = V4_DECODE.build()
+    with pytest.raises(ValueError, match=r"^q has shape .*, 512\) with a 584-byte cache"):
+        call.replace(q=call.arguments["q"].new_zeros(3, 1, 8, 576)).run()
