@@ -1,1 +1,1 @@
-"""What puts attn_hal under an engine: `install()` with its aliases, SGLang's hooks and backend, and transformers."""
+"""What puts attn_hal under an engine: `install()` with its aliases, and the code for SGLang, vLLM and transformers."""
