@@ -82,11 +82,11 @@ def _per_rank(what: str, count: int, ranks: int, replicated: bool = False) -> in
     return max(count // ranks, 1)
 
 
-def _latent_layers(config: _Config, plain: Workload, page: int) -> list[Workload]:
+def _latent_layers(config: _Config, plain: Workload) -> list[Workload]:
     latent, rope = config.size("kv_lora_rank"), config.size("qk_rope_head_dim")
     dim, dim_v = config.size("qk_nope_head_dim") + rope, config.size("v_head_dim")
     layers = [
-        replace(plain, name="mla", call="mla", kv_heads=1, dim=latent + rope, dim_v=latent, page=page),
+        replace(plain, name="mla", call="mla", kv_heads=1, dim=latent + rope, dim_v=latent),
         replace(plain, name="mha", call="varlen", kv_heads=plain.heads, dim=dim, dim_v=dim_v),
     ]
     topk = config.size("index_topk", 0)
@@ -101,7 +101,7 @@ def _layers(config: _Config, ranks: int, page: int) -> list[Workload]:
     dtype = "fp16" if dtype in ("float16", "float32") else "bf16"
     plain = Workload("full", "kvcache", heads=_per_rank("heads", heads, ranks), page=page, dtype=dtype)
     if config.size("kv_lora_rank", 0):
-        return _latent_layers(config, plain, page)
+        return _latent_layers(config, plain)
     one_kv_head = config.get("multi_query", False) and not config.get("new_decoder_architecture", False)
     kv_heads = 1 if one_kv_head else config.size("num_key_value_heads", heads)
     if heads % kv_heads:
