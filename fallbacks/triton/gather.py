@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attn_hal.fallbacks.reference.gathering import Gather
-from attn_hal.fallbacks.triton.config import fp8_name, padded
+from attn_hal.fallbacks.triton.config import ceil_div, fp8_name, padded
 from attn_hal.fallbacks.triton.portable.gather import (
     GatherConfig,
     GatherSizes,
@@ -41,7 +41,7 @@ def plan_gather(target: Target, request: Request) -> Gather:
     if request.extra_k is None:
         second = second._replace(topk=0)
     batch, queries = request.query.shape[:2]
-    programs = batch * queries * (max(-(-first.topk // _BLOCK), 1) - (-second.topk // _BLOCK))
+    programs = batch * queries * (max(ceil_div(first.topk, _BLOCK), 1) + ceil_div(second.topk, _BLOCK))
     launch = load_program(gather_program(request, target), target).launch
     kernel = kernel_of(target, range(9), (), [(launch, programs, (GatherSizes(first, second, queries),))])
     return lambda request, buffer: kernel((*_tensors(request), *buffer))

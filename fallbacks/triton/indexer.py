@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_hal.fallbacks.triton.config import padded
+from attn_hal.fallbacks.triton.config import ceil_div, padded
 from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.fallbacks.triton.portable.logits import LogitsConfig, LogitsPointers, LogitsSizes, indexer_logits
 from attn_hal.fallbacks.triton.portable.topk import TopkConfig, TopkPointers, TopkSizes, exact_topk
@@ -79,10 +79,10 @@ class LogitsPlanner(Planner):
         q, k, table, width = request.q, request.k, request.page_table, request.logits.shape[1]
         (batch, queries), leading = (1, len(q)) if table is None else q.shape[:2], (0,) * (table is None)
         tokens = next((count for count in self._counts if count >= queries), self._counts[-1])
-        program, groups = self._program(request, signature, tokens), batch * -(-queries // tokens)
+        program, groups = self._program(request, signature, tokens), batch * ceil_div(queries, tokens)
         keys = len(k) if table is None else min(width, table_row_capacity(table) * k.shape[1]) * (len(k) > 0)
-        tiles = -(-min(width, keys) // program.arguments[2].block_n)
-        filling = -(-self._target.num_sms * _PROGRAMS_PER_SM // max(groups, 1))
+        tiles = ceil_div(min(width, keys), program.arguments[2].block_n)
+        filling = ceil_div(self._target.num_sms * _PROGRAMS_PER_SM, max(groups, 1))
         splits = min(tiles, max(filling, tiles // _MOST_TILES))
         q_strides = [stride * (size > 1) for size, stride in zip(q.shape[:-1], q.stride(), strict=False)]
         rows = request.weights.stride(0), *leading, *request.ends.stride(), request.logits.stride(0)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attn_hal.fallbacks.triton.config import padded
+from attn_hal.fallbacks.triton.config import ceil_div, padded
 from attn_hal.fallbacks.triton.portable.combine import merge_states
 from attn_hal.fallbacks.triton.program import Program, load_program, pointer_type
 from attn_hal.fallbacks.triton.run import kernel_of
@@ -62,7 +62,7 @@ class MergePlanner(Planner):
         if rows == 0:
             return lambda request: (request.v_merged, request.s_merged)
         program = merge_program(request)
-        launch, programs = load_program(program, self.target).launch, -(-rows // program.arguments[2].rows)
+        launch, programs = load_program(program, self.target).launch, ceil_div(rows, program.arguments[2].rows)
         strides = tuple(
             tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             for tensor in _tensors(request)

@@ -48,7 +48,7 @@ class LinePlanner:
     def steps(self, sizes: Sizes, rows: int, short_rows: int) -> list[Step]:
         """Launches for the sequences of at most `short_rows` rows, which are expected to have at most `rows`."""
         most_keys = most_visible_keys(sizes, whatever_the_cache=self._invariant)
-        keys = -(-most_keys // _KEY_GRAIN) * _KEY_GRAIN, -(-sizes.k_capacity // _KEY_GRAIN) * _KEY_GRAIN
+        keys = ceil_div(most_keys, _KEY_GRAIN) * _KEY_GRAIN, ceil_div(sizes.k_capacity, _KEY_GRAIN) * _KEY_GRAIN
         plan = self._recall(_Batch(sizes.sequences, rows, short_rows, *keys, sizes.window_left < UNBOUNDED))
         return [
             Step(launch, programs, sizes.scheduled(schedule), floats) for launch, programs, schedule, floats in plan
