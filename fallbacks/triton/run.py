@@ -17,7 +17,6 @@ from attn_hal.hal.ops import Op, Request
 from attn_hal.hal.provider import Kernel
 
 _OUT = Request._fields.index("out")
-_inputs = functools.cache(input_positions)
 
 
 class Step(NamedTuple):
@@ -63,7 +62,7 @@ def _python_runner(device: torch.device) -> Callable[..., tuple[Any, ...]]:
 
 def launching(steps: Sequence[Step], example: Request, target: Target) -> Kernel:
     """An attention kernel that runs these steps for requests of the example's geometry."""
-    inputs, sparse_prefill = _inputs(example.op), example.op is Op.SPARSE_PREFILL
+    inputs, sparse_prefill = input_positions(example.op), example.op is Op.SPARSE_PREFILL
     new_out = example.out_shape, example.out_dtype
     new_lse = (example.lse_shape, torch.float32) if example.return_lse or sparse_prefill else None
     # No tile covers the rows that seqused_q leaves out, nor any row of a batch with no sequences.

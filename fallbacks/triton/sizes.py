@@ -1,5 +1,7 @@
 """A request's tensors as the kernels' pointers and sizes."""
 
+import functools
+
 from torch import Tensor
 
 from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Pointers, Schedule, Sizes
@@ -10,14 +12,15 @@ _INPUT_POINTERS = Pointers._fields[: Pointers._fields.index("out")]
 _NO_SCHEDULE = Schedule()
 
 
-def input_positions(op: Op) -> list[int]:
+@functools.cache
+def input_positions(op: Op) -> tuple[int, ...]:
     """Where a request has its tensors, in the order of `Pointers`, up to the outputs."""
     fields = {"table": "page_table"}
     if op in FLASH_MLA_OPS:
         fields |= {"qv": "q", "v": "k", "v_descale": "k_descale"}
     if op in SPARSE_OPS:
         fields |= {"table": "indices", "seqused_k": "topk_length"}
-    return [Request._fields.index(fields.get(name, name)) for name in _INPUT_POINTERS]
+    return tuple(Request._fields.index(fields.get(name, name)) for name in _INPUT_POINTERS)
 
 
 def row_strides(tensor: Tensor | None, batched: bool = False) -> tuple[int, int, int]:
