@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_hal.dialects.arguments import require_tensor
 from attn_hal.fallbacks.reference.cache import as_stored, gather, raw, scatter
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.tensors import FLOAT_DTYPES, FP8_DTYPES
@@ -59,10 +60,7 @@ def _by_head(descale: Tensor | None) -> Tensor | None:
 
 
 def _check(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], slots: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is of type {type(tensor).__name__}, expected a tensor")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
+    require_tensor(name, tensor, dtypes)
     if tensor.device != slots.device:
         raise ValueError(f"{name} is on {tensor.device}, expected {slots.device} like slots")
     if tensor.requires_grad and torch.is_grad_enabled():

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from attn_hal.dialects.arguments import require_tensor
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.tensors import FLOAT_DTYPES
 
@@ -41,10 +42,7 @@ def merge_across_ranks(out: Tensor, lse: Tensor, group: "dist.ProcessGroup | Non
 
 def _check(out: Tensor, lse: Tensor) -> None:
     for name, value in (("out", out), ("lse", lse)):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is of type {type(value).__name__}, expected a tensor")
-        if value.dtype not in FLOAT_DTYPES:
-            raise TypeError(f"{name} has dtype {value.dtype}, expected {' or '.join(map(str, FLOAT_DTYPES))}")
+        require_tensor(name, value, FLOAT_DTYPES)
         if value.requires_grad and torch.is_grad_enabled():
             raise UnsupportedError(f"{name} requires grad, but merge_across_ranks has no backward pass")
     if out.dim() != 3:

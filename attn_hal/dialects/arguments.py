@@ -1,4 +1,4 @@
-"""Arguments that every FlashAttention spells alike."""
+"""Arguments that the dialects spell and check alike."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 Window = Sequence[int | None] | Tensor | None
+
+
+def require_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...] = ()) -> None:
+    """For an argument that is read before, or without, a request's validation. With no `dtypes`, any will do."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is of type {type(tensor).__name__}, expected a tensor")
+    if dtypes and tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
 
 
 def window_sides(window_size: Any) -> tuple[Any, Any]:
@@ -37,8 +45,7 @@ def lengths_or_length(cache_seqlens: Any) -> dict[str, Any]:
 
 def unpacked(name: str, packed: Any, count: int, dimensions: int) -> tuple[Tensor, ...]:
     """Views of the tensors that are stacked just ahead of the heads."""
-    if not isinstance(packed, Tensor):
-        raise TypeError(f"{name} is of type {type(packed).__name__}, expected a tensor")
+    require_tensor(name, packed)
     if packed.dim() != dimensions or packed.shape[-3] != count:
         leading = "batch, tokens" if dimensions == 5 else "tokens"
         raise ValueError(f"{name} has shape {tuple(packed.shape)}, expected ({leading}, {count}, heads, dim)")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_hal.dialects.arguments import require_tensor
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.formats import BYTE_DTYPES, FORMATS, LEGACY, CacheFormat, format_of
@@ -62,8 +63,7 @@ def get_mla_metadata(
     """
     if cache_seqlens is None:
         return FlashMLASchedMeta(), None
-    if not isinstance(cache_seqlens, Tensor):
-        raise TypeError(f"cache_seqlens is of type {type(cache_seqlens).__name__}, expected a tensor")
+    require_tensor("cache_seqlens", cache_seqlens)
     if cache_seqlens.dim() != 1:
         raise ValueError(f"cache_seqlens has shape {tuple(cache_seqlens.shape)}, expected (batch,)")
     zeros = cache_seqlens.new_zeros
@@ -224,7 +224,7 @@ def flash_mla_sparse_fwd(
 
 def pack_fp8_cache(kv: Tensor, kv_format: str = "V32", use_legacy: bool = False) -> Tensor:
     """Values as a cache in a packed format, by default (..., 576) as (..., 656) bytes."""
-    _require_tensor("kv", kv, FLOAT_DTYPES)
+    require_tensor("kv", kv, FLOAT_DTYPES)
     packed = _named_format(kv_format, use_legacy)
     return packed.pack(_shaped("kv", kv, packed.dim, packed))
 
@@ -233,7 +233,7 @@ def unpack_fp8_cache(
     packed: Tensor, dtype: torch.dtype = torch.bfloat16, kv_format: str | None = None, use_legacy: bool = False
 ) -> Tensor:
     """A packed cache as values of `dtype`. Its width tells its format, as in sparse decode."""
-    _require_tensor("packed", packed, BYTE_DTYPES)
+    require_tensor("packed", packed, BYTE_DTYPES)
     by_width = format_of(packed, 0) if packed.dim() else None
     found = _named_format((by_width.name if by_width else "V32") if kv_format is None else kv_format, use_legacy)
     return found.unpack(_shaped("packed", packed, found.token_bytes, found), dtype)
@@ -243,13 +243,6 @@ def _named_format(name: str, legacy: bool) -> CacheFormat:
     if name not in tuple(FORMATS):
         raise ValueError(f"kv_format is {name!r}, expected one of: {', '.join(FORMATS)}")
     return LEGACY.get(FORMATS[name], FORMATS[name]) if legacy else FORMATS[name]
-
-
-def _require_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is of type {type(tensor).__name__}, expected a tensor")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
 
 
 def _shaped(name: str, tensor: Tensor, width: int, packed: CacheFormat) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn_hal.dialects.arguments import require_tensor
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.formats import index_format
 from attn_hal.hal.ops import LogitsRequest, Op, TopkRequest
@@ -138,8 +139,7 @@ def topk(
 def pack_keys(keys: Tensor) -> Tensor:
     """(pages, P, 1, D) values as a `kv_cache` of (pages, P, 1, D + 4) bytes."""
     _length("keys", keys)
-    if keys.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"keys has dtype {keys.dtype}, expected {' or '.join(map(str, FLOAT_DTYPES))}")
+    require_tensor("keys", keys, FLOAT_DTYPES)
     if keys.dim() != 4 or keys.shape[2] != 1 or keys.shape[3] % 4 or not keys.shape[3]:
         raise ValueError(f"keys has shape {tuple(keys.shape)}, expected (pages, page size, 1, a multiple of 4)")
     return index_format(keys.shape[3]).pack(keys)
@@ -173,9 +173,8 @@ def _pair(name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def _length(name: str, tensor: object) -> int:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is of type {type(tensor).__name__}, expected a tensor")
+def _length(name: str, tensor: Tensor) -> int:
+    require_tensor(name, tensor)
     if not tensor.dim():
         raise ValueError(f"{name} has shape (), expected at least one dimension")
     return tensor.shape[0]
