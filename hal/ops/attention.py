@@ -165,7 +165,7 @@ class Request(NamedTuple):
     # Inclusive (first, last) keys. A query inside such a range sees all of it. Read `span_left` for the flag.
     mm_prefix_range: Annotated[Maybe, Array([("batch", "ranges", 2)], feature=Feature.MM_PREFIX)] = None
     mm_prefix_clamp_sliding_window: Annotated[bool, Flag()] = False
-    use_legacy: Annotated[bool, Flag()] = False  # The same.
+    use_legacy: Annotated[bool, Flag()] = False  # Read `cache_format`.
     # In sparse decode, a second cache under the same softmax, with indices and lengths of its own.
     extra_k: Annotated[Maybe, Array(feature=Feature.EXTRA_CACHE)] = None
     extra_indices: Annotated[Maybe, Array()] = None
