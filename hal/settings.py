@@ -29,6 +29,7 @@ class Settings:
     no_shortcut: bool = False
     profile: Path | None = None
     ordinary_inputs: bool | None = None  # None leaves it to the engine.
+    no_shared_prefix: bool = False
 
 
 VARIABLES = tuple(f"ATTN_HAL_{field.name.upper()}" for field in fields(Settings))
@@ -73,6 +74,7 @@ def parse(environment: Mapping[str, str]) -> Settings:
         no_shortcut=switch("ATTN_HAL_NO_SHORTCUT"),
         profile=Path(profile).expanduser().absolute() if profile else None,
         ordinary_inputs=switch("ATTN_HAL_ORDINARY_INPUTS") if names("ATTN_HAL_ORDINARY_INPUTS") else None,
+        no_shared_prefix=switch("ATTN_HAL_NO_SHARED_PREFIX"),
     )
 
 

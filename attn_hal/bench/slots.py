@@ -12,11 +12,12 @@ def shuffled_table(w: Workload, generator: torch.Generator) -> tuple[Tensor, int
     """The table and the pool's size. Unused entries name page 0, which some peers read."""
     device, shared = generator.device, w.shared_pages
     own = [math.ceil(length / w.page) - shared for length in w.kv_lengths]
-    order = torch.randperm(shared + sum(own), generator=generator, device=device, dtype=torch.int32)
+    in_prefixes = w.prefixes * shared
+    order = torch.randperm(in_prefixes + sum(own), generator=generator, device=device, dtype=torch.int32)
     table = order.new_zeros(w.batch, max(shared + max(own), math.ceil(w.context / w.page)))
     used = torch.arange(max(own), device=device) < torch.tensor(own, device=device)[:, None]
-    table[:, :shared] = order[:shared]
-    table[:, shared : shared + max(own)][used] = order[shared:]
+    table[:, :shared] = order[:in_prefixes].view(w.prefixes, shared)[torch.arange(w.batch) % w.prefixes]
+    table[:, shared : shared + max(own)][used] = order[in_prefixes:]
     return table, len(order)
 
 

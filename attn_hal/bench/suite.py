@@ -14,7 +14,7 @@ from attn_hal.hal.files import read_json
 BUILT_IN = ("standard", "traffic", "extra", "sparse")
 _FIELDS = [field.name for field in dataclasses.fields(Workload)] + ["q16"]
 _LEAST = {"kv": 1, "batch": 1, "q": 0, "heads": 1, "kv_heads": 1, "dim": 1, "dim_v": 1, "page": 1, "topk": 1}
-_LEAST |= {"window": -1, "context": 0, "shared": 0}
+_LEAST |= {"window": -1, "context": 0, "shared": 0, "prefixes": 1}
 _MOST = 2**31 - 1  # Lengths and offsets are int32.
 _MOST_SEQUENCES = 2**24
 _ONLY_FOR = {
@@ -30,6 +30,7 @@ _ONLY_FOR = {
     "mix": ("kvcache", "varlen", "mla"),
     "context": ("kvcache", "mla"),
     "shared": ("kvcache", "mla"),
+    "prefixes": ("kvcache", "mla"),
     "causal": ("kvcache", "varlen", "mla"),
     "softcap": ("kvcache", "varlen"),
     "dtype": ("kvcache", "varlen", "mla"),
@@ -113,6 +114,10 @@ def _check_lengths(w: Workload) -> None:
         raise ValueError(f"context is {w.context}, expected at least the longest sequence's {max(lengths)} keys")
     if w.shared > min(lengths):
         raise ValueError(f"shared is {w.shared}, expected at most the shortest sequence's {min(lengths)} keys")
+    if w.prefixes > 1 and not w.shared:
+        raise ValueError("prefixes has no meaning without shared")
+    if w.prefixes > w.batch:
+        raise ValueError(f"prefixes is {w.prefixes}, expected at most the batch's {w.batch} sequences")
 
 
 def _whole(name: str, value: Any, least: int, most: int = _MOST) -> int:

@@ -47,6 +47,7 @@ class Workload:
     causal: bool = True
     softcap: float = 0.0
     dtype: str = "bf16"
+    prefixes: int = 1  # Sequence i begins with the `shared` tokens of prefix i % prefixes.
 
     def __post_init__(self) -> None:
         latent = self.call in LATENT_CALLS
@@ -134,7 +135,7 @@ class Workload:
         seen = list(map(visible, self.q_lengths, self.kv_lengths))
         prefix = self.shared_pages * self.page
         in_prefix = [max(0, prefix - (kv - count)) for count, kv in zip(seen, self.kv_lengths, strict=True)]
-        keys = sum(seen) - sum(in_prefix) + max(in_prefix)
+        keys = sum(seen) - sum(in_prefix) + sum(max(in_prefix[i :: self.prefixes]) for i in range(self.prefixes))
         size = DTYPES[self.dtype].itemsize
         row = self.dim * (1 if self.fp8 is True else size) + self.dim_v * size
         keys += V4_WINDOW * rows * (self.call == "v4-decode")
@@ -145,4 +146,4 @@ class Workload:
         kv = min(self.kv, kv)
         mix = tuple((min(count, batch), min(new, q, kv), min(keys, kv)) for count, new, keys in self.mix)
         small = replace(self, batch=min(self.batch, batch), q=min(self.q, q, kv), kv=kv, mix=mix)
-        return replace(small, shared=min(self.shared, *small.kv_lengths))
+        return replace(small, shared=min(self.shared, *small.kv_lengths), prefixes=min(self.prefixes, small.batch))

@@ -68,6 +68,8 @@ class Attention:
     ordinary: bool = False  # Unused slots hold a large number, and unused table entries name a spare page.
     spans: tuple[tuple[tuple[int, int], ...], ...] | None = None  # each sequence's two-way ranges
     clamp_spans: bool = False
+    # For each sequence, a prompt's number and how many of its tokens' whole pages the sequence's table begins with.
+    prefixes: tuple[tuple[int, int], ...] | None = None
 
     def build(self, device: torch.device | str = "cpu") -> Call:
         return _Builder(self, device).call()
@@ -188,9 +190,15 @@ class _Builder:
         table = self.source.garbage_pages(row_count, max(counts, default=0) + spare)
         pages = self.source.shuffled(sum(counts) + _SPARE)
         table = table.fill_(pages[-1]) if self.spec.ordinary else table
+        prompts: dict[tuple[int, int], int] = {}
         for b, start in enumerate(_offsets(counts)[:-1]):
+            own = pages[start : start + counts[b]].clone()
+            prompt, shared = self.spec.prefixes[b] if self.spec.prefixes else (b, 0)
+            # A sequence may end inside a shared page, unless it appends there.
+            for entry in range(min(shared // page_size, self.lengths[b] // page_size if self.news[b] else counts[b])):
+                own[entry] = prompts.setdefault((prompt, entry), int(own[entry]))
             freed = (self.pads[b] + self.unseen(b)) // page_size * self.spec.freed_pages
-            table[rows[b], freed : counts[b]] = pages[start + freed : start + counts[b]]
+            table[rows[b], freed : counts[b]] = own[freed:]
         return table, len(pages)
 
     def add_keys_and_values(self, tokens: Tensor, suffix: str, dtype: torch.dtype) -> None:

@@ -36,6 +36,12 @@ DENSE = Attention(q_lens=(2, 2, 2), packed_q=False, page_size=None)
 APPEND = replace(DENSE, new_lens=(2, 2, 2))
 LATENT = Attention(MLA, heads=16, kv_heads=1, dim=576, dim_v=512, page_size=64)
 ABSORBED = Attention(heads=16, kv_heads=1, dim_v=512, qv=True, page_size=1, layout="fused")
+# Two groups take turns, among a sequence that shares nothing, one that leaves its group early, and one that ends in it.
+SHARING = Attention(
+    q_lens=(1,) * 9,
+    k_lens=(550, 300, 70, 513, 290, 600, 320, 280, 400),
+    prefixes=((0, 512), (1, 256), (2, 0), (0, 512), (1, 256), (0, 512), (0, 192), (1, 256), (0, 512)),
+)
 SPARSE_DECODE, SPARSE_PREFILL = Sparse(cache_dtype=torch.uint8), Sparse(prefill=True)
 
 
@@ -187,6 +193,23 @@ def _mla() -> Iterator[Case]:
     yield _case("sparse-prefill", "odd-sizes", SPARSE_PREFILL, heads=5, topk=37)
 
 
+def _shared_prefixes() -> Iterator[Case]:
+    def case(name: str, **changes: Any) -> Case:
+        return _case("shared-prefix", name, SHARING, **changes)
+
+    yield case("pair", q_lens=(1, 1, 1), k_lens=(150, 20, 129), prefixes=((0, 128), (1, 0), (0, 128)))
+    yield case("groups")
+    yield case("long", q_lens=(1,) * 20, k_lens=tuple(range(1100, 1120)), prefixes=((0, 1100),) * 20, page_size=1)
+    # The first queries of some don't see all the shared keys.
+    yield case("verify", q_lens=(4, 3, 1, 5, 0, 2, 4, 40, 3), page_size=3, sinks=_BF16, softcap=1.5, batch_idx=True)
+    yield case("window", window=(400, 0), freed_pages=True)
+    yield case("leftpad-alibi", leftpad=(0, 5, 0, 0, 5, 7, 0, 5, 0), alibi="by sequence")
+    yield case("append", new_lens=(1,) * 9, rotary_dim=32)
+    yield case("fp8", cache_dtype=_E4M3, descales="kv", descale_form="broadcast")
+    yield case("own-descales", dtype=_E4M3, descales="qkv")
+    yield case("mla", function=MLA, heads=16, kv_heads=1, dim=576, dim_v=512, page_size=64)
+
+
 def _v4() -> Iterator[Case]:
     yield _case("v4", "two-caches", V4_DECODE, queries=2, sinks=True, topk_length=True, layout="fused", out=True)
     yield _case("v4", "64-heads", V4_DECODE, heads=64, topk=128, extra_topk=64, sinks=True, topk_length=True)
@@ -229,4 +252,5 @@ def _merges() -> Iterator[Case]:
     yield _case("merge", "large-lse", Merge(), lse_offset=-1e4)
 
 
-CASES = (*_layouts(), *_sizes(), *_scores(), *_appends(), *_fp8(), *_mla(), *_v4(), *_indexer(), *_merges())
+_KINDS = _layouts, _sizes, _scores, _appends, _fp8, _mla, _shared_prefixes, _v4, _indexer, _merges
+CASES = tuple(case for kind in _KINDS for case in kind())

@@ -7,6 +7,7 @@ from attn_hal.hal.ops.indexer import LOGITS, PAGED_LOGITS, TOPK, LogitsRequest, 
 from attn_hal.hal.ops.merge import MERGE, MERGE_TENSORS, MergeRequest
 from attn_hal.hal.ops.signature import FLASH_ATTN_OPS, FLASH_MLA_OPS, INDEXER_OPS, SPARSE_OPS, Op, Signature
 from attn_hal.hal.ops.sparse import SPARSE_DECODE, SPARSE_PREFILL
+from attn_hal.hal.settings import settings
 
 __all__ = [
     "FLASH_ATTN_OPS", "FLASH_MLA_OPS", "INDEXER_OPS", "MERGE_TENSORS", "OPERATIONS", "SPARSE_OPS", "AnyRequest",
@@ -22,4 +23,10 @@ OPERATIONS = {
 def signature_of(request: AnyRequest, batch_invariant: bool = False) -> Signature:
     """The signature of a validated request."""
     signature = OPERATIONS[request.op].signature(request)
-    return replace(signature, features=signature.features | {Feature.BATCH_INVARIANT}) if batch_invariant else signature
+    if batch_invariant:
+        return replace(signature, features=signature.features | {Feature.BATCH_INVARIANT})
+    # Reading a prefix together makes a row's bits depend on the rest of the batch.
+    apart = signature.single_split or Feature.BATCH_INVARIANT in signature.features or settings().no_shared_prefix
+    if apart or Feature.PAGED not in signature.features or signature.op not in (*FLASH_ATTN_OPS, Op.MLA):
+        return signature
+    return replace(signature, shares_prefixes=True)

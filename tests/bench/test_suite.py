@@ -60,6 +60,8 @@ def test_a_users_file_is_read(tmp_path, content, encoding):
         ([ROW | {"q16": True}], "without fp8"),
         ([ROW | {"causal": False, "window": 3}], "causal is false"),
         ([ROW | {"call": "varlen", "shared": 16}], "shared has no meaning for varlen"),
+        ([ROW | {"prefixes": 2}], "prefixes has no meaning without shared"),
+        ([MIXED | {"shared": 4, "prefixes": 4}], "prefixes is 4"),
         ([MIXED | {"shared": 16}], "shared is 16"),
         ([MIXED | {"kv": 50}], "kv has no meaning beside mix"),
         ([MIXED | {"mix": []}], r"mix is \[\]"),
@@ -116,6 +118,14 @@ def test_whole_shared_pages_are_held_and_counted_once(window, keys):
     assert [len(set(column)) for column in x.page_table.T[:4].tolist()] == [1, 1, 3, 3]
     assert x.page_table[:, :4].unique().tolist() == list(range(8))
     assert workload.bytes_moved == (keys + 3) * 32
+
+
+def test_several_prefixes_take_turns():
+    workload = Workload("w", "kvcache", 12, 5, heads=1, kv_heads=1, dim=8, page=4, shared=8, prefixes=2)
+    table = make_inputs(workload, "cpu", copies=1)[0].page_table
+    assert torch.equal(table[2:, :2], table[:3, :2])
+    assert table.unique().tolist() == list(range(2 * 2 + 5))
+    assert workload.bytes_moved == (2 * 8 + 5 * 4 + 5) * 32
 
 
 @pytest.mark.parametrize("kind", ["gpu", "cpu"])

@@ -1,11 +1,12 @@
 """The environment variables."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from attn_hal.conformance.cases import LATENT, PREFILL, SPARSE_PREFILL
+from attn_hal.conformance.cases import DECODE, LATENT, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
 from attn_hal.hal.settings import VARIABLES, Settings, parse
 from tests.resolver.test_choice import asked, explained
 
@@ -77,3 +78,14 @@ def test_the_environment_is_read_at_the_first_call(process, monkeypatch):
 def test_the_docs_list_every_variable():
     table = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert set(re.findall(r"^\| `(ATTN_HAL_\w+)`", table, re.MULTILINE)) == set(VARIABLES)
+
+
+def test_prefixes_are_shared_unless_a_setting_or_the_call_forbids_it(process):
+    def shares(spec):
+        return explained(spec).signature.shares_prefixes
+
+    assert shares(DECODE) and shares(LATENT)
+    assert not any(map(shares, (PREFILL, SPARSE_DECODE, replace(DECODE, num_splits=1))))
+    for setting in ("NO_SHARED_PREFIX", "BATCH_INVARIANT"):
+        process.set(**{"NO_SHARED_PREFIX": "0", setting: "1"})
+        assert not shares(DECODE)

@@ -53,7 +53,7 @@ def draw(kind, size, provider="torch", longest=300, widest=5):
     if provider not in OWN_PROVIDERS:
         # Vendor kernels leave rows outside every sequence unwritten, and trust a hint that is possible.
         spec = replace(spec, stray_queries=0, max_seqlen="none" if spec.max_seqlen == "none" else "exact")
-    return _lengths(size, spec, longest, widest)
+    return _share_pages(size, _lengths(size, spec, longest, widest))
 
 
 def draw_mixed(kind, size, values=60_000_000):
@@ -83,7 +83,20 @@ def draw_mixed(kind, size, values=60_000_000):
         spec = replace(spec, dtype=torch.float16)
     q_lens, k_lens = zip(*_serving_step(size, spec, values), strict=True)
     hints = {"max_seqlen": size.choice(("exact", "exact", "none")), "stray_queries": _sometimes(size, 6, (1, 70), 0)}
-    return replace(spec, q_lens=q_lens, k_lens=k_lens, lse=not _chance(kind, 4), **hints)
+    return _share_pages(size, replace(spec, q_lens=q_lens, k_lens=k_lens, lse=not _chance(kind, 4), **hints))
+
+
+def _share_pages(size, spec):
+    """Half of the paged calls have up to three prompts. A sequence keeps to its prompt to the end, or leaves it."""
+    if not spec.page_size or not spec.k_lens or _chance(size, 2):
+        return spec
+    prompts = [size.choice(spec.k_lens) for _ in range(size.randint(1, 3))]
+
+    def prefix(keys):
+        prompt = size.randint(0, len(prompts) - 1)
+        return prompt, size.choice((prompts[prompt],) * 3 + (keys, keys + spec.page_size, size.randint(0, keys)))
+
+    return replace(spec, prefixes=tuple(map(prefix, spec.k_lens)))
 
 
 def _serving_step(size, spec, values):
