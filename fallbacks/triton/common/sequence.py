@@ -75,6 +75,15 @@ def query_offsets(C: tl.constexpr, seq: Value, kv_head: Value, rows: Value, stri
 
 
 @triton.jit
+def locate_queries(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value) -> Value:
+    """Where each row starts in q and in qv, and whether it exists."""
+    seq, kv_head = work.seq, work.kv_head
+    q = P.q + query_offsets(C, seq, kv_head, rows, (S.q_batch, S.q_token, S.q_head))
+    qv = P.qv + query_offsets(C, seq, kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
+    return q, qv, rows < seq.q_len * C.group
+
+
+@triton.jit
 def load_pages(P: Value, S: Value, C: tl.constexpr, seq: Value, keys: Value, wanted: Value) -> Value:
     """What the table says of these keys: their pages, or in sparse attention their slots (-1 for none)."""
     row = P.table + seq.cache_row.to(tl.int64) * S.table_batch

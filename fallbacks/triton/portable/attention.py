@@ -20,7 +20,7 @@ from attn_hal.fallbacks.triton.common.sequence import (
     load_pages,
     load_scales,
     locate_keys,
-    query_offsets,
+    locate_queries,
 )
 from attn_hal.fallbacks.triton.common.softmax import along_keys, online_softmax, scaling_of, sign_of
 from attn_hal.fallbacks.triton.common.work import ceil_div
@@ -81,9 +81,8 @@ def _as_half(C: tl.constexpr, block: Value, factor: Value) -> Value:
 @triton.jit
 def _load_queries(P: Value, S: Value, C: tl.constexpr, work: Value) -> Value:
     seq, kv_head, rows = work.seq, work.kv_head, work.first_row + tl.arange(0, C.tile.block_m)
-    wanted = rows < seq.q_len * C.group
-    head, tail = _load_spans(C, P.q + query_offsets(C, seq, kv_head, rows, (S.q_batch, S.q_token, S.q_head)), wanted)
-    qv_rows = P.qv + query_offsets(C, seq, kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
+    q_rows, qv_rows, wanted = locate_queries(P, S, C, work, rows)
+    head, tail = _load_spans(C, q_rows, wanted)
     qv = _load_columns(qv_rows, wanted, 0, C.dim_v_padded if C.has_qv else 0, C.dim_v)
     k_scale, v_scale, _ = load_scales(P, S, C, seq, kv_head)
     if C.packed_tokens:

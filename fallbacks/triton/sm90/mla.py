@@ -21,7 +21,7 @@ from attn_hal.fallbacks.triton.common.arguments import (
 from attn_hal.fallbacks.triton.common.fp8 import to_float
 from attn_hal.fallbacks.triton.common.results import clear_tokens_outside_sequences, finish_work
 from attn_hal.fallbacks.triton.common.schedule import first_cursor, has_work, take_work
-from attn_hal.fallbacks.triton.common.sequence import load_scales, query_offsets
+from attn_hal.fallbacks.triton.common.sequence import load_scales, locate_queries
 from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.mailbox import make_mailbox, receive_work, send_end, send_work
 from attn_hal.fallbacks.triton.sm90.pipeline import (
@@ -115,9 +115,8 @@ def _store_widened(
 @gluon.jit
 def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Value, turn: Value) -> None:
     rows = work.first_row + rows_of(GROUP_ROWS, copy_layout(P.q.dtype.element_ty))
-    wanted = rows < work.seq.q_len * C.group
-    q = P.q + C.score_offset + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
-    qv = P.qv + query_offsets(C, work.seq, work.kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
+    q, qv, wanted = locate_queries(P, S, C, work, rows)
+    q += C.score_offset
     wait_free(buffers.q_pipe, turn)
     if C.q_fp8 == "":
         copy_rows(buffers.q.index(0), q, wanted, 0, C.dim)

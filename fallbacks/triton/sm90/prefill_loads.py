@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from attn_hal.fallbacks.triton.common.arguments import Value
 from attn_hal.fallbacks.triton.common.schedule import has_work, take_work
-from attn_hal.fallbacks.triton.common.sequence import query_offsets
+from attn_hal.fallbacks.triton.common.sequence import locate_queries
 from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.mailbox import make_mailbox, receive_work, send_end, send_work
 from attn_hal.fallbacks.triton.sm90.pipeline import (
@@ -87,9 +87,9 @@ def _load_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Val
     layout: gl.constexpr = copy_layout(P.q.dtype.element_ty, gl.num_warps())
     for consumer in range(CONSUMERS):
         rows = work.first_row + consumer * GROUP_ROWS + rows_of(GROUP_ROWS, layout)
-        queries = P.q + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
+        queries, _, wanted = locate_queries(P, S, C, work, rows)
         stage = wait_free(buffers.q_pipe, CONSUMERS * count + consumer)
-        copy_spans(C, buffers.q_head, buffers.q_tail, stage, queries, rows < work.seq.q_len * C.group)
+        copy_spans(C, buffers.q_head, buffers.q_tail, stage, queries, wanted)
         ready_when_copied(buffers.q_pipe, CONSUMERS * count + consumer)
 
 

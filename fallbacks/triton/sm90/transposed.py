@@ -19,7 +19,7 @@ from attn_hal.fallbacks.triton.common.results import (
     store_out,
     store_partial,
 )
-from attn_hal.fallbacks.triton.common.sequence import load_scales, query_offsets
+from attn_hal.fallbacks.triton.common.sequence import load_scales, locate_queries
 from attn_hal.fallbacks.triton.common.softmax import online_softmax
 from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.pipeline import (
@@ -92,9 +92,8 @@ def _stage_queries(P: Value, S: Value, C: gl.constexpr, buffers: Value, work: Va
     """Put the queries in shared memory, and return the factor by which each one's scores must be corrected."""
     WIDTHS: gl.constexpr = _span_widths(C)
     rows = work.first_row + rows_of(C.tile.block_m, copy_layout(P.q.dtype.element_ty))
-    wanted = rows < work.seq.q_len * C.group
-    q = P.q + C.score_offset + query_offsets(C, work.seq, work.kv_head, rows, (S.q_batch, S.q_token, S.q_head))
-    qv = P.qv + query_offsets(C, work.seq, work.kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
+    q, qv, wanted = locate_queries(P, S, C, work, rows)
+    q += C.score_offset
     spans: Value = ()
     largest = gl.zeros_like(rows).to(gl.float32)
     for span in gl.static_range(3):
