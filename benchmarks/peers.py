@@ -2,8 +2,8 @@
 
     python benchmarks/peers.py FOLDER [the options of attn-hal bench]
 
-FOLDER holds, at any depth, the three binaries of vLLM's wheel that docs/benchmarks.md names. FlashInfer takes part if
-it can be imported. It all needs a Hopper GPU.
+FOLDER holds, at any depth, the three binaries of vLLM's wheel that docs/benchmarks.md names. FlashInfer and vLLM's
+Triton attention take part if they can be imported. It all needs a Hopper GPU.
 """
 
 import functools
@@ -111,6 +111,10 @@ def load_peers(folder: str | Path) -> list[Contender]:
     ]
     if importlib.util.find_spec("flashinfer"):
         from flashinfer_peers import PEERS
+
+        peers += PEERS
+    if importlib.util.find_spec("vllm") and importlib.util.find_spec("vllm.triton_utils"):
+        from vllm_peers import PEERS
 
         peers += PEERS
     return peers

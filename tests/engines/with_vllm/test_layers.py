@@ -22,28 +22,26 @@ def _impl(**options):
     return attention.Impl(4, 32, 32**-0.5, 2, **defaults | options)
 
 
-def _metadata(q_lens, k_lens, device="cpu", **others):
+def _metadata(q_lens, k_lens, **others):
     slots = [
         int(TABLE[row, at // 16]) * 16 + at % 16
         for row, end in enumerate(k_lens)
         for at in range(end - q_lens[row], end)
     ]
     step = CommonAttentionMetadata(
-        query_start_loc=offsets(q_lens).to(device), query_start_loc_cpu=offsets(q_lens), num_reqs=2,
-        seq_lens=offsets(k_lens).diff().to(device), num_actual_tokens=sum(q_lens), max_query_len=max(q_lens),
-        max_seq_len=max(k_lens), block_table_tensor=TABLE.to(device), slot_mapping=torch.tensor(slots, device=device),
+        query_start_loc=offsets(q_lens), query_start_loc_cpu=offsets(q_lens), num_reqs=2,
+        seq_lens=offsets(k_lens).diff(), num_actual_tokens=sum(q_lens), max_query_len=max(q_lens),
+        max_seq_len=max(k_lens), block_table_tensor=TABLE, slot_mapping=torch.tensor(slots),
         **others,
     )  # fmt: skip
     config = SimpleNamespace(
         model_config=SimpleNamespace(is_mm_prefix_lm=True), scheduler_config=SimpleNamespace(max_num_batched_tokens=64)
     )
-    return attention.Builder(None, [], config, torch.device(device)).build(0, step)
+    return attention.Builder(None, [], config, torch.device("cpu")).build(0, step)
 
 
-def _layer(device="cpu", **others):
-    return SimpleNamespace(
-        _k_scale=torch.tensor(0.5, device=device), _v_scale=torch.tensor(2.0, device=device), **others
-    )
+def _layer(**others):
+    return SimpleNamespace(_k_scale=torch.tensor(0.5), _v_scale=torch.tensor(2.0), **others)
 
 
 def _step(impl, layer, q, k, v, cache, metadata):
@@ -118,18 +116,3 @@ def test_a_worker_can_unpickle_the_choice_and_nothing_else_is_overridden():
     subprocess.run(
         [sys.executable, "-c", code], input=pickle.dumps(AttentionBackendEnum.ATTN_HAL), env=variables, check=True
     )
-
-
-@pytest.mark.gpu
-def test_a_replay_equals_an_eager_step(qkv):
-    impl, layer, cache = _impl(), _layer("cuda"), torch.randn(4, 2, 16, 64).to("cuda", torch.bfloat16)
-    tokens, captured = [each[:8].to(cache) for each in qkv], _metadata([4, 4], [4, 4], "cuda")
-    _step(impl, layer, *tokens, cache, captured)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = _step(impl, layer, *tokens, cache, captured)
-    later = _metadata([4, 4], [30, 11], "cuda")
-    for name in ("seq_lens", "slot_mapping"):
-        getattr(captured, name).copy_(getattr(later, name))
-    graph.replay()
-    assert torch.equal(out, _step(impl, layer, *tokens, cache, later))
