@@ -8,6 +8,7 @@ from torch import Tensor
 from attn_hal.dialects.arguments import require_tensor
 from attn_hal.fallbacks.reference.cache import as_stored, gather, raw, scatter
 from attn_hal.hal.errors import UnsupportedError
+from attn_hal.hal.guards import active_tracer
 from attn_hal.hal.tensors import FLOAT_DTYPES, FP8_DTYPES
 
 
@@ -19,6 +20,10 @@ def write_cache(
 
     A slot is page × P + offset. `v` and `v_cache` may both be None. On an accelerator nothing waits for the device.
     """
+    if not torch.compiler.is_compiling() and (tracer := active_tracer()):
+        raise UnsupportedError(
+            f"slots is passed under {tracer}, which can't read it: use torch.compile or torch.export"
+        )
     _check("slots", slots, (torch.int32, torch.int64), slots)
     if slots.dim() != 1:
         raise ValueError(f"slots has shape {tuple(slots.shape)}, expected (tokens,)")

@@ -25,12 +25,12 @@ Plan = Callable[[Any], Kernel]
 _MODES = torch._C._TorchDispatchModeKey
 
 
-def refuse_tracers(request: AnyRequest) -> None:
+def active_tracer() -> str | None:
     """These see only torch's own ops: a graph would return uninitialised memory, and a result would have none."""
     # Most calls are under no mode at all, which is quick to ask.
     before_dispatch = _len_torch_function_stack() and torch._ops._get_dispatch_mode_pre_dispatch(_MODES.PROXY)
     if not (before_dispatch or _is_tracing() or _len_torch_dispatch_stack() or _are_functorch_transforms_active()):
-        return
+        return None
     transforms = {each.key().name for each in torch._C._functorch.get_interpreter_stack() or ()} - {"Vmap"}
     tracers = {
         "torch.jit.trace": _is_tracing(),
@@ -39,7 +39,11 @@ def refuse_tracers(request: AnyRequest) -> None:
         "functionalize": torch._C._get_dispatch_mode(_MODES.FUNCTIONAL) or "Functionalize" in transforms,
         "torch.func": transforms,
     }
-    if tracer := next((name for name, active in tracers.items() if active), None):
+    return next((name for name, active in tracers.items() if active), None)
+
+
+def refuse_tracers(request: AnyRequest) -> None:
+    if tracer := active_tracer():
         problem = f"is passed under {tracer}, which can't see attn_hal's kernels: use torch.compile or torch.export"
         Check(OPERATIONS[request.op], request).fail(request._fields[0], problem, UnsupportedError)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from attn_hal import UnsupportedError, write_cache
 from attn_hal.conformance.oracle import as_bits
@@ -64,6 +65,16 @@ def test_a_fault_is_named_and_nothing_is_written(name, value, error):
     with pytest.raises(error, match=rf"^{name}\b"):
         write_cache(**given | {name: value})
     assert torch.equal(buffer, before)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace", [torch.jit.trace, lambda f, x: make_fx(f)(x), lambda f, x: torch.func.functionalize(f)(x)]
+)
+def test_a_tracer_is_refused_by_name(trace):
+    _, given = _arguments(SLOTS[0])
+    with pytest.raises(UnsupportedError, match=r"^slots is passed under"):
+        trace(lambda slots: write_cache(**given | {"slots": slots}) or slots, given["slots"])
 
 
 @pytest.mark.gpu
