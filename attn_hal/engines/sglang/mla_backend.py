@@ -149,20 +149,22 @@ class MlaBackend(AttentionBackend):
                 raise UnsupportedError(f"layer {layer.layer_id} has heads of its own, but the cache holds only latents")
             return self._attend_to_heads(q, k, v, layer, forward_batch, sinks)
         cache = self._pool.cache(layer)
+        scale = scale_of(layer, cache)
         if k is not None and save_kv_cache:
             latents = k if k_rope is None else torch.cat([k, k_rope.view(len(k), 1, -1)], dim=-1)
-            self._pool.store(layer, forward_batch, _as_stored(latents, cache.dtype, scale_of(layer, cache)))
+            self._pool.store(layer, forward_batch, _as_stored(latents, cache.dtype, scale))
         assert self.forward_metadata is not None
-        result = self.call_on_cache(q, cache.unflatten(0, (-1, self._page_size)), self.forward_metadata, layer, sinks)()
+        pages = cache.unflatten(0, (-1, self._page_size))
+        result = self.call_on_cache(q, pages, scale, self.forward_metadata, layer, sinks)()
         return (result[0] if isinstance(result, tuple) else result).view(len(q), heads * self._latent)
 
     forward_decode = forward_extend
 
     def call_on_cache(
-        self, q: Tensor, cache: Tensor, layout: Layout, layer: Any, sinks: Tensor | None
+        self, q: Tensor, cache: Tensor, scale: Tensor | None, layout: Layout, layer: Any, sinks: Tensor | None
     ) -> "partial[Any]":
         """The absorbed form: every head reads the cached latents, whose first columns are also V."""
-        options, scale, latent = options_of(layer, sinks), scale_of(layer, cache), self._latent
+        options, latent = options_of(layer, sinks), self._latent
         table, lengths, offsets = layout.page_table, layout.lengths, layout.query_offsets
         if offsets is None:
             q = q.unflatten(0, (len(lengths), layout.max_queries))

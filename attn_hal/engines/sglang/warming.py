@@ -15,7 +15,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor
 
 from attn_hal import warming
-from attn_hal.engines.sglang.layers import has_scale, options_of
+from attn_hal.engines.sglang.layers import has_scale, options_of, scale_of
 from attn_hal.engines.sglang.mla_layout import Layout
 from attn_hal.engines.sglang.releases import is_deterministic
 from attn_hal.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
@@ -120,7 +120,7 @@ class _Model:
         for ragged in self._layouts():
             for layout in (ragged, Layout(ragged.page_table, ragged.lengths, None, ragged.max_queries)):
                 q = self.empty(_BATCH * (layout.max_queries or 1), layer.tp_q_head_num, layer.head_dim)
-                yield backend.call_on_cache(q, cache, layout, layer, sinks)
+                yield backend.call_on_cache(q, cache, scale_of(layer, cache), layout, layer, sinks)
 
     def expanded_calls(self, layer: Any, options: dict[str, Any]) -> Calls:
         """Prefill of an MLA model: the new tokens, then a long prefix in chunks, which are merged."""
