@@ -23,9 +23,13 @@ def _ours(module: str) -> Any:
     return importlib.import_module(f"attn_hal.{module}")
 
 
-def _mla_backend() -> Any:
+def require_mla_hooks() -> None:
     if mla_obstacles:
         raise UnsupportedError(mla_obstacles[0])
+
+
+def _mla_backend() -> Any:
+    require_mla_hooks()
     return _ours("engines.sglang.mla_backend")
 
 

@@ -54,8 +54,7 @@ def attend(
     scores = Scores(scale, softcap or 0.0, sinks if s_aux is None else s_aux, position_bias, dropout)
     # Eager attention masks nothing unless it is given a mask, so a layer that does not say is not causal.
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    reach = sliding_window - 1 if sliding_window and isinstance(sliding_window, int) else -1
-    mask = _layer_mask(module, attention_mask, query, key.shape[2], (reach, 0 if causal else reach), others)
+    mask = mask_of_layer(module, attention_mask, query, key.shape[2], causal, sliding_window, others)
     if not (reason := _obstacle(query, key, value, mask, scores, others)):
         try:
             return _on_kernels(query, key, value, mask, scores), None
@@ -70,8 +69,10 @@ def attend(
     return torch_attention(query, key, value, *_for_sdpa(mask, query, key.shape[2]), scores), None
 
 
-def _layer_mask(module: Any, mask: Any, query: Tensor, keys: int, window: tuple[int, int], others: dict) -> Mask:
-    """The layer's own `window` counts only where it has no mask, or only padding."""
+def mask_of_layer(module: Any, mask: Any, query: Tensor, keys: int, causal: bool, sliding: Any, others: dict) -> Mask:
+    """The layer's own `causal` and `sliding` window count only where it has no mask, or only padding."""
+    reach = sliding - 1 if sliding and isinstance(sliding, int) else -1
+    window = reach, 0 if causal else reach
     batch, queries = query.shape[0], query.shape[2]
     shape = torch.Size((batch, 1, queries, keys))
     spans = isinstance(mask, SpanMask) and mask.tensor is None

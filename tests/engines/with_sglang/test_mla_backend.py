@@ -232,3 +232,13 @@ def test_nothing_waits_for_the_device(make_rig):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         rig.check(out, step)
+
+
+def test_the_names_of_release_0_1_0(make_rig):
+    from attn_hal.sglang import mla_backend, releases
+
+    rig = make_rig()
+    release = releases.Release(rig.runner)
+    assert type(rig.backend) is mla_backend.MlaBackend and not mla_backend.has_scale(rig.layer)
+    assert release.speculation.speculative_num_draft_tokens == DRAFTS
+    assert release.cache(rig.layer).data_ptr() == rig.pool.get_key_buffer(0).data_ptr()
