@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ci.sglang_gpu import bundle, report
-from ci.sglang_gpu.jobs import JOBS, OURS, REAL_FA3, Job
+from ci.sglang_gpu.jobs import JOBS, OURS, REAL_FA3, WAVES, Job
 from tests.engines.processes import LOOPBACK, ROOT, RUN, running
 
 HERE = Path(__file__).parent
@@ -62,10 +62,15 @@ class Runner:
         self.run(release, command, self.logs / f"{release}-{what}.log")
 
     def job(self, job: Job) -> dict:
-        folder = self.logs / ("timed" if job.is_timed else "checked") / str(job)
+        folder = self.logs / job.wave / str(job)
         folder.mkdir(parents=True)
         options = job.options(self.work / "models" / job.release, JOBS.index(job))
-        description = {"task": job.task, "is timed": job.is_timed, "options": options, "started at": time.time()}
+        description = {
+            "task": job.task,
+            "is timed": job.wave != "checked",
+            "options": options,
+            "started at": time.time(),
+        }
         (folder / "job.json").write_text(json.dumps(description))
         command = [*(RUN if job.backend in OURS else []), sys.executable, "-m", "ci.sglang_gpu.engine", folder]
         cold = job.task in ("start", "unwarmed")
@@ -73,6 +78,7 @@ class Runner:
             "TRITON_CACHE_DIR": tempfile.mkdtemp(dir=self.work) if cold else str(self.work / "triton"),
             "JOB_FOLDER": str(folder),
             "REAL_FA3": str(self.fa3),
+            "ATTN_HAL_SHARED_PREFIX": {"samples": "0", "shared": "1"}.get(job.task, ""),
         }
         self.run(job.release, command, folder / "log", (HERE / REAL_FA3,) * (job.backend == REAL_FA3), **variables)
         (folder / "quiet").touch()
@@ -109,9 +115,9 @@ def main() -> int:
             steps = [(release, what) for release in {job.release for job in jobs} for what in ("models", "kernels")]
             list(pool.map(lambda step: runner.prepare(*step), steps))
             # The timed jobs come last, when the machine is quiet and SGLang has built its own kernels.
-            for timed in (False, True):
-                print(f"{time.monotonic() - start:.0f} s: {'timing' if timed else 'checking'}", flush=True)
-                wave = [job for job in jobs if job.is_timed == timed]
+            for name in WAVES:
+                print(f"{time.monotonic() - start:.0f} s: {name}", flush=True)
+                wave = [job for job in jobs if job.wave == name]
                 results |= zip(wave, pool.map(runner.job, wave), strict=True)
                 shutil.make_archive(str(options.logs), "gztar", runner.logs)
     finally:

@@ -7,7 +7,6 @@ import fcntl
 import json
 import os
 import random
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -87,26 +86,45 @@ def errors_against_float32(folder, answered):
     return {"mean": found.mean().item(), "largest": found.max().item(), "if wrong": errors(*answered[0]).mean().item()}
 
 
-def tokens_per_second(engine, folder):
-    """Prefill is one new token on an empty cache. Decode is what further tokens add, once the prompts are cached."""
+def seconds(engine, prompts, tokens):
+    start = time.perf_counter()
+    generate(engine, prompts, tokens, logprobs=False)
+    return time.perf_counter() - start
+
+
+def decode_rate(engine, prompts, steps):
+    """What further tokens add, once the prompts are cached."""
+    few, many = (seconds(engine, prompts, tokens) for tokens in (4, 4 + steps))
+    return len(prompts) * steps / (many - few)
+
+
+def serving_round(engine):
+    """Prefill is one new token on an empty cache."""
     ragged = [min(12000, int(_numbers.lognormvariate(6.6, 1.1)) + 8) for _ in range(48)]
     loads = {"1×1k": [1024], "1×16k": [16384], "32×2k": [2048] * 32, "48 ragged": ragged}
     loads = {name: [text(length) for length in lengths] for name, lengths in loads.items()}
 
-    def seconds(prompts, tokens):
-        start = time.perf_counter()
-        generate(engine, prompts, tokens, logprobs=False)
-        return time.perf_counter() - start
-
     def one_round(steps):
         rates = {}
+        seconds(engine, [text(1024)], 4)  # The engine has been idle, and the first load is one short request.
         for name, prompts in loads.items():
-            prefill, few, many = (seconds(prompts, tokens) for tokens in (1, 4, 4 + steps))
-            rates[f"Prefill {name}"] = sum(map(len, prompts)) / prefill
-            rates[f"Decode {name}"] = len(prompts) * steps / (many - few)
+            rates[f"Prefill {name}"] = sum(map(len, prompts)) / seconds(engine, prompts, 1)
+            rates[f"Decode {name}"] = decode_rate(engine, prompts, steps)
             forget(engine)
         return rates
 
+    return one_round
+
+
+def sampling_round(engine):
+    """The prompt is cached first, so that all the samples' page tables begin with its pages."""
+    prompt = text(16384)
+    generate(engine, [prompt], 1, logprobs=False)
+    return lambda steps: {"Decode 64 of one 16k": decode_rate(engine, [prompt] * 64, 2 * steps)}
+
+
+def in_turns(one_round, folder):
+    """Each load's tokens per second in each round, with the other engines of the wave at rest."""
     one_round(4)
     (folder / "quiet").touch()
     while not all((job.parent / "quiet").exists() for job in folder.parent.glob("*/job.json")):
@@ -117,7 +135,7 @@ def tokens_per_second(engine, folder):
             fcntl.flock(turn, fcntl.LOCK_EX)
             rounds.append(one_round(TIMED_STEPS))
         time.sleep(0.05)  # Lets another engine take its turn.
-    return {name: statistics.median(rates[name] for rates in rounds) for name in sorted(rounds[0])}
+    return {name: [rates[name] for rates in rounds] for name in sorted(rounds[0])}
 
 
 def main(folder):
@@ -127,8 +145,8 @@ def main(folder):
     engine = Engine(**job["options"])
     result = {"ready at": time.time()}
     result["seconds to ready"] = result["ready at"] - job["started at"]
-    if job["task"] == "speed":
-        result["rates"] = tokens_per_second(engine, folder)
+    if job["task"] in ("speed", "samples", "shared"):
+        result["rates"] = in_turns((serving_round if job["task"] == "speed" else sampling_round)(engine), folder)
     else:
         answered = answer_unlike_batches(engine)
         result["seconds to answer"] = time.time() - result["ready at"]

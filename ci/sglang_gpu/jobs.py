@@ -6,11 +6,15 @@ from pathlib import Path
 RELEASES = ("0.5.4", "1.0.1")
 OURS, OWN, REAL_FA3 = ("fa3", "attn_hal_mla"), "triton", "real_fa3"
 TIMED_MODEL = "llama8b"
+WAVES = "checked", "timed", "sampled"  # The engines of one wave run side by side, and fit in 80 GB.
 
 
 @dataclass(frozen=True)
 class Job:
-    """`task` is check, speculate, deterministic, speed, or start (from an empty Triton cache), also unwarmed."""
+    """`task` is check, speculate, deterministic, speed, or start (from an empty Triton cache), also unwarmed.
+
+    It may also be samples (of one long prompt), and shared (the same, with its prefix read once).
+    """
 
     release: str
     model: str
@@ -21,12 +25,12 @@ class Job:
         return f"{self.release}-{self.model}-{self.backend}-{self.task}"
 
     @property
-    def is_timed(self) -> bool:
-        return self.task in ("speed", "start", "unwarmed")
+    def wave(self) -> str:
+        return WAVES[2 if self.task in ("samples", "shared") else self.task in ("speed", "start", "unwarmed")]
 
     def options(self, models: Path, number: int) -> dict[str, object]:
         """For SGLang's `Engine`. `number` keeps its ports apart from those of the engines beside it."""
-        speed, old = self.task == "speed", self.release == "0.5.4"
+        speed, old = self.model == TIMED_MODEL, self.release == "0.5.4"
         options = {
             "model_path": str(models / self.model),
             "attention_backend": "fa3" if self.backend == REAL_FA3 else self.backend,
@@ -41,10 +45,10 @@ class Job:
             "random_seed": 0,
             "sleep_on_idle": not speed,
             "mem_fraction_static": 0.95,  # Of what is free. `max_total_tokens` is the real limit.
-            "max_total_tokens": 76800 if speed else 32768,
+            "max_total_tokens": 76800 if self.task == "speed" else 32768,
             "max_running_requests": 64,
             "chunked_prefill_size": 8192 if speed else 1024,
-            "cuda_graph_max_bs" if old else "cuda_graph_max_bs_decode": 48 if speed else 16,
+            "cuda_graph_max_bs" if old else "cuda_graph_max_bs_decode": 64 if speed else 16,
             "disable_shared_experts_fusion": True,  # 0.5.4 fails on an unquantized DeepSeek-V3 without this.
             "enable_deterministic_inference": self.task == "deterministic",
         }
@@ -76,4 +80,5 @@ JOBS = [
     *_on("1.0.1", "deepseek", *OURS, task="deterministic"),
     *(Job("1.0.1", model, "fa3", task) for model in ("llama", "deepseek") for task in ("start", "unwarmed")),
     *_on("1.0.1", TIMED_MODEL, "fa3", REAL_FA3, OWN, task="speed"),
+    *(Job("1.0.1", TIMED_MODEL, "fa3", task) for task in ("samples", "shared")),
 ]

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from ci.sglang_gpu.jobs import OURS, OWN, Job
 
@@ -52,9 +53,9 @@ def show(results: dict[Job, dict]) -> bool:
         figures = {name: value for name, value in result.items() if name not in ("ready at", "rates")}
         rounded = re.sub(r"\d+\.\d+", lambda number: f"{float(number[0]):.3g}", json.dumps(figures).replace('"', ""))
         print(f"{job}: {'; '.join(faults(job, results)).upper() or 'ok'} {rounded}")
-    rates = {job.backend: result["rates"] for job, result in results.items() if "rates" in result}
-    if rates:
-        print(f"{'Tokens per second':20}", *(f"{backend:>10}" for backend in rates))
-        for load in next(iter(rates.values())):
-            print(f"{load:20}", *(f"{column[load]:10,.0f}" for column in rates.values()))
+    rates = [
+        (load, str(job), each) for job, result in results.items() for load, each in result.get("rates", {}).items()
+    ]
+    for load, name, each in sorted(rates):
+        print(f"{load:20} {name:32} {median(each):7,.0f} tokens/s ({min(each):,.0f} to {max(each):,.0f})")
     return not any(faults(job, results) for job in results)
