@@ -165,6 +165,17 @@ def test_the_real_flash_mla_keeps_v4_on_an_accelerator(vendor, compiled):
     assert isinstance(call(**SPARSE_DECODE.build("meta").arguments), tuple)
 
 
+@pytest.mark.parametrize("obstacle", [None, "Triton is not installed"])
+def test_a_graph_goes_to_the_package_where_our_gpu_kernels_cannot_run(vendor, monkeypatch, obstacle):
+    monkeypatch.setattr(standby, "obstacle_of", lambda *_: obstacle)
+    monkeypatch.setattr(standby, "_HOSTS", ())  # So that the CPU counts as an accelerator.
+    vendor.flash_attn_with_kvcache = lambda q, *args: q * 2
+    call, (q, k, v) = vendor.alias(flash_attn.flash_attn_with_kvcache), decode()
+    torch.compiler.reset()
+    found = torch.compile(call, fullgraph=True, backend="eager")(q, k, v)
+    assert torch.equal(found, q * 2 if obstacle else flash_attn.flash_attn_with_kvcache(q, k, v))
+
+
 def test_a_compiled_mla_alias_passes_on_too(vendor):
     vendor.flash_mla_with_kvcache = lambda q, *args, **kwargs: q * 2
     call, lengths = vendor.alias(flash_mla.flash_mla_with_kvcache), torch.ones(1, dtype=torch.int32)

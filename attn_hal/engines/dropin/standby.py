@@ -13,11 +13,13 @@ from attn_hal.adapters import packages
 from attn_hal.engines.dropin.vendor_spellings import UNTIMED, with_own_plan, without_idle_descales
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.policy import Policy, current
+from attn_hal.hal.resolver import obstacle_of
 from attn_hal.hal.settings import settings
 
 _logger = logging.getLogger("attn_hal")
 _PROVIDERS = {"sgl_fa3": "sgl_kernel", "flash_attn_interface": "flash_attn", "flash_attn_3": "flash_attn"}
 _DECLINING = Policy(declines=True)
+_HOSTS = "cpu", "meta"
 _NOT_TIMED = "our kernel for it has not been timed"
 _standbys: list["Standby"] = []  # A function that runs while tracing can be given only a number.
 
@@ -25,11 +27,11 @@ _standbys: list["Standby"] = []  # A function that runs while tracing can be giv
 class Standby:
     """One function of a displaced package. Nothing of the package is imported until a call needs it."""
 
-    def __init__(self, module: str, name: str) -> None:
+    def __init__(self, module: str, name: str, function: Callable[..., Any] | None) -> None:
         self.module, self.name = module, name
         self.package = module.partition(".")[0]
-        self.installed = packages.is_installed(self.package)
-        self.function: Callable[..., Any] | None = None
+        self.installed = function is not None or packages.is_installed(self.package)
+        self.function = function
         self._logged: set[str] = set()
 
     def is_allowed(self) -> bool:
@@ -67,9 +69,20 @@ def _takes_over_in_graph(index: int, reason: str) -> bool:
     return takes_over
 
 
-def in_place_of(module: str, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    """`ours`, meaning what `module.name` means, and handing that what it can't take."""
-    standby, index = Standby(module, name), len(_standbys)
+@torch.compiler.assume_constant_result
+def _takes_over_device(index: int, device: torch.device) -> bool:
+    """Where none of our GPU kernels runs, a graph's call could land on `torch`, too late to be passed on."""
+    if device.type in _HOSTS or not _standbys[index].installed:
+        return False
+    obstacle = "it is disabled" if "triton" in settings().disable else obstacle_of("triton", device)
+    return obstacle is not None and _takes_over_in_graph(index, f"our triton provider can't run: {obstacle}")
+
+
+def in_place_of(
+    module: str, name: str, ours: Callable[..., Any], theirs: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """`ours`, meaning what `module.name` means, and handing that what it can't take. `theirs` is it, if at hand."""
+    standby, index = Standby(module, name, theirs), len(_standbys)
     parameters = inspect.signature(ours).parameters
     names, descales = frozenset(parameters), "q_descale" in parameters
     if not (standby.installed or descales):
@@ -80,7 +93,10 @@ def in_place_of(module: str, name: str, ours: Callable[..., Any]) -> Callable[..
     takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     def traced(own: Any, own_keywords: Any, args: Any, kwargs: Any) -> Any:
-        """The provider is chosen only when the graph runs, so this sees just what the arguments themselves rule out."""
+        """The provider is chosen only when the graph runs, so this sees just what the device and arguments rule out."""
+        devices = [each.device for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+        if devices and _takes_over_device(index, devices[0]):
+            return standby.function(*args, **kwargs)  # type: ignore[misc]
         if untimed and untimed(args, kwargs) and _takes_over_in_graph(index, _NOT_TIMED):
             return standby.function(*args, **kwargs)  # type: ignore[misc]
         unknown = [keyword for keyword in kwargs if keyword not in names]
