@@ -79,8 +79,10 @@ class FlashMla(Route):
             yield f"page size {signature.page_size} is not {_PAGE_SIZE}"
         if not signature.aligned:
             yield "needs q and the cache aligned to 16 bytes"
-        if signature.op is not Op.SPARSE_PREFILL and self._planner() and signature.large_batch:
-            yield "plans for at most 4,096 sequences"
+        if signature.op is not Op.SPARSE_PREFILL:
+            self._planner()  # A release without one is passed over now, and does not fail at its first call.
+            if signature.large_batch:
+                yield "plans for at most 4,096 sequences"
         yield from self._dense_refusals(signature) if signature.op is Op.MLA else self._sparse_refusals(signature)
 
     def _dense_refusals(self, signature: Signature) -> Iterator[str]:

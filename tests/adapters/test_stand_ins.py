@@ -104,6 +104,18 @@ def test_v4_is_planned_for_its_own_lengths(release):
         verify(call)
 
 
+@pytest.mark.parametrize("name", ["flash_mla-tensor-plans", "flash_mla-object-plans"])
+def test_flash_mla_plans_for_a_limited_batch(release, name):
+    provider, call = release(name), LATENT.build()
+
+    def explain(batch):
+        rows = torch.zeros(batch, dtype=torch.int64)
+        many = call.replace(**{key: call.arguments[key][rows] for key in ("q", "block_table", "cache_seqlens")})
+        return attn_hal.explain(many.callable, **many.arguments)
+
+    assert explain(4096).provider == provider and "at most 4,096 sequences" in str(explain(4097))
+
+
 @pytest.mark.parametrize("name", ["flash_mla-tensor-plans", "flash_mla-object-plans", "flash_mla-hygon"])
 def test_each_call_is_planned_for_its_own_lengths(release, name):
     call = LATENT.build()
