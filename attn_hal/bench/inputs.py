@@ -65,11 +65,14 @@ def last_level_cache_bytes(device: torch.device) -> int:
 
 
 def make_inputs(workload: Workload, device: torch.device | str, copies: int | None = None) -> list[Inputs]:
-    """Equal inputs at different addresses: by default, enough for the bytes read to fill the last cache twice."""
-    device = torch.device(device)
-    first = _random_inputs(workload, device)
+    """Equal inputs at different addresses."""
+    return with_copies(_random_inputs(workload, torch.device(device)), copies)
+
+
+def with_copies(first: Inputs, copies: int | None = None) -> list[Inputs]:
+    """By default there are enough for the bytes read to fill the last cache twice."""
     if copies is None:
-        wanted = math.ceil(2 * last_level_cache_bytes(device) / workload.bytes_moved)
+        wanted = math.ceil(2 * last_level_cache_bytes(first.q.device) / first.workload.bytes_moved)
         held = sum(tensor.nbytes for tensor in (first.q, first.k, first.v) if tensor is not None)
         copies = min(max(2, wanted), _MAX_COPIES, _MAX_BYTES // held)
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from attn_hal.bench.contenders import Call, Contender, our_call, provider
-from attn_hal.bench.inputs import Inputs, make_inputs
+from attn_hal.bench.inputs import Inputs, make_inputs, with_copies
 from attn_hal.bench.runner import run_workload
 from attn_hal.bench.workload import Workload
 from attn_hal.fallbacks.triton import TritonProvider
@@ -92,6 +92,8 @@ class Tuner:
         self._device, self._names, self._announce = device, names, announce
         self._before = profiles.of_device(device) or Profile.empty(device)
         self.profile, self.faults = copy.deepcopy(self._before), list[str]()
+        # One copy of each row's inputs is kept. The others exist only while it is timed.
+        self._inputs = functools.cache(lambda workload: make_inputs(workload, device, copies=1)[0])
 
     def run(self, workloads: Sequence[Workload], seconds: float) -> list[Change]:
         deadline, signatures = time.monotonic() + seconds, {each: self._signature(each) for each in workloads}
@@ -107,9 +109,6 @@ class Tuner:
         for workload, signature in signatures.items():
             phases[profiles.layer_name(signature), profiles.phase_of(signature)].append(workload)
         return [change for key, rows in phases.items() for change in self._rank(*key, rows, signatures[rows[0]])]
-
-    def _inputs(self, workload: Workload) -> Inputs:
-        return make_inputs(workload, self._device, copies=1)[0]
 
     def _signature(self, workload: Workload) -> Signature:
         signature = request_of(our_call(self._inputs(workload)))[1]
@@ -135,7 +134,8 @@ class Tuner:
                 provider("triton").bind(inputs := self._inputs(workload))
                 request: Any = request_of(our_call(inputs))[0]
                 tiles = AttentionPlanner(signature, target_of(self._device)).portable_tiles(request)
-            for name, tile in tiles.items():
+            # A prefill also launches a kernel for short sequences, of which it has none.
+            for name, tile in ({"prefill": tiles["prefill"]} if "prefill" in tiles else tiles).items():
                 fields = {key: getattr(tile, key) for key in TILE_VALUES}
                 found.setdefault((profiles.layer_name(signature), name), (fields, []))[1].append(workload)
         return found
@@ -153,7 +153,8 @@ class Tuner:
     def _time(self, workload: Workload, contenders: Sequence[Contender]) -> dict[str, float]:
         """The µs of those that agree with the first to run."""
         self._announce(workload.name)
-        row = run_workload(workload, [replace(each, peer=True) for each in contenders], self._device)
+        peers = [replace(each, peer=True) for each in contenders]
+        row = run_workload(workload, peers, self._device, inputs=with_copies(self._inputs(workload)))
         for name in self._names:
             if name in row.cells and row.cells[name].status in ("failed", "differs"):
                 self.faults.append(f"{name} on {workload.name}: {row.cells[name].note}")

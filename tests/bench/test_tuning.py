@@ -215,8 +215,12 @@ def test_a_tuned_tile_reaches_the_triton_kernel(process, tmp_path, clock, monkey
 
     monkeypatch.setattr(tuning, "_MOVES", [{"block_n": -1}])
     clock(lambda name: 1.0 if "'block_n': 32" in name else 2.0, rows=["decode"])
+    make, made = tuning.make_inputs, []
+    for module in (tuning, runner):
+        monkeypatch.setattr(module, "make_inputs", lambda row, *a, **k: made.append(row) or make(row, *a, **k))
     result, path = tune(tmp_path, "-p", "triton")
     assert result.exit_code == 0, result.output
+    assert len(made) == 2  # the row, and the small form that is compared with torch
     assert profile.read(path).layers[LAYER].tiles["few_rows"]["block_n"] == 32
     process.set(PROFILE=str(path))
     load, tiles = variants.load_program, []
