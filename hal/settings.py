@@ -29,7 +29,7 @@ class Settings:
     no_shortcut: bool = False
     profile: Path | None = None
     ordinary_inputs: bool | None = None  # None leaves it to the engine.
-    no_shared_prefix: bool = False
+    shared_prefix: bool | None = None  # None leaves it to the provider.
 
 
 VARIABLES = tuple(f"ATTN_HAL_{field.name.upper()}" for field in fields(Settings))
@@ -61,6 +61,9 @@ def parse(environment: Mapping[str, str]) -> Settings:
     def switch(variable: str) -> bool:
         return _SWITCHES[choice(variable, _SWITCHES) or "0"]
 
+    def switch_if_set(variable: str) -> bool | None:
+        return switch(variable) if names(variable) else None
+
     profile = environment.get("ATTN_HAL_PROFILE", "").strip(", ")
     return Settings(
         providers=names("ATTN_HAL_PROVIDERS"),
@@ -73,8 +76,8 @@ def parse(environment: Mapping[str, str]) -> Settings:
         batch_invariant=switch("ATTN_HAL_BATCH_INVARIANT"),
         no_shortcut=switch("ATTN_HAL_NO_SHORTCUT"),
         profile=Path(profile).expanduser().absolute() if profile else None,
-        ordinary_inputs=switch("ATTN_HAL_ORDINARY_INPUTS") if names("ATTN_HAL_ORDINARY_INPUTS") else None,
-        no_shared_prefix=switch("ATTN_HAL_NO_SHARED_PREFIX"),
+        ordinary_inputs=switch_if_set("ATTN_HAL_ORDINARY_INPUTS"),
+        shared_prefix=switch_if_set("ATTN_HAL_SHARED_PREFIX"),
     )
 
 

@@ -26,7 +26,7 @@ def signature_of(request: AnyRequest, batch_invariant: bool = False) -> Signatur
     if batch_invariant:
         return replace(signature, features=signature.features | {Feature.BATCH_INVARIANT})
     # Reading a prefix together makes a row's bits depend on the rest of the batch.
-    apart = signature.single_split or Feature.BATCH_INVARIANT in signature.features or settings().no_shared_prefix
+    apart = signature.single_split or Feature.BATCH_INVARIANT in signature.features
     if apart or Feature.PAGED not in signature.features or signature.op not in (*FLASH_ATTN_OPS, Op.MLA):
         return signature
-    return replace(signature, shares_prefixes=True)
+    return replace(signature, shares_prefixes=settings().shared_prefix)

@@ -73,7 +73,8 @@ class Signature:
     ordinary_inputs: bool = False  # The caller's promise: see docs/providers.md. The resolver fills it in.
     extra_topk: int | None = None  # None without a second cache
     large_softcap: bool = False  # above 256, for kernels whose tanh is coarse near 0
-    shares_prefixes: bool = False  # Sequences whose tables begin with the same pages may read those together.
+    # Whether sequences whose tables begin with the same pages read those together. None leaves it to the provider.
+    shares_prefixes: bool | None = False
 
     def __str__(self) -> str:
         return f"{self.op.value} on {self.device} ({self.describe(self.features)})"

@@ -84,8 +84,11 @@ def test_prefixes_are_shared_unless_a_setting_or_the_call_forbids_it(process):
     def shares(spec):
         return explained(spec).signature.shares_prefixes
 
-    assert shares(DECODE) and shares(LATENT)
-    assert not any(map(shares, (PREFILL, SPARSE_DECODE, replace(DECODE, num_splits=1))))
-    for setting in ("NO_SHARED_PREFIX", "BATCH_INVARIANT"):
-        process.set(**{"NO_SHARED_PREFIX": "0", setting: "1"})
-        assert not shares(DECODE)
+    assert shares(DECODE) is shares(LATENT) is None
+    process.set(SHARED_PREFIX="0")
+    assert shares(DECODE) is False
+    process.set(SHARED_PREFIX="1")
+    assert shares(DECODE) is shares(LATENT) is True
+    assert {shares(spec) for spec in (PREFILL, SPARSE_DECODE, replace(DECODE, num_splits=1))} == {False}
+    process.set(BATCH_INVARIANT="1")
+    assert shares(DECODE) is False
