@@ -3,8 +3,8 @@
     python benchmarks/tune.py [--peers FOLDER] 'decode-*:block_n=64,stages=3' 'mla-h16:portable=1' 'prefill-*:'
 
 A trial is a pattern of rows, and fields of `Tile` to change; `combine.block_m` is the combine kernel's. `portable=1`
-leaves the Gluon kernels out, `batch_invariant=1` sets that mode, and an upper-case name sets a constant of the planner.
-Trials compile in parallel, and a crash or a hang costs one row.
+leaves the Gluon kernels out, `batch_invariant=1` and `shared_prefix=1` set those modes, and an upper-case name sets a
+constant of the planner. Trials compile in parallel, and a crash or a hang costs one row.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from attn_hal.bench.inputs import make_inputs
 from attn_hal.bench.runner import run_workload
 from attn_hal.bench.suite import BUILT_IN, load_suite
 from attn_hal.bench.timing import measure_rates
-from attn_hal.fallbacks.triton import plan, plan_line, variants
+from attn_hal.fallbacks.triton import plan, plan_line, plan_queued, variants
 from attn_hal.fallbacks.triton.target import target_of
 from attn_hal.hal.dispatch import request_of
 from attn_hal.hal.policy import use
@@ -46,14 +46,14 @@ def changed(settings: dict[str, Any]) -> Iterator[None]:
 
     def choose(variant: variants.Variant, *others: Any) -> Any:
         function, tile = preferred(variant, *others)
-        kind = {"COMBINE": "combine", "PLAN": "plan"}.get(variant.name.partition("_")[0], "")
+        kind = {"COMBINE": "combine", "PLAN": "plan", "FIND": "find"}.get(variant.name.partition("_")[0], "")
         own = {name.rpartition(".")[2]: value for name, value in fields.items() if name.rpartition(".")[0] == kind}
         return function, dataclasses.replace(tile, **own)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(variants, "_preferred", choose))
         for name in settings.keys() - fields.keys():
-            owner = plan if hasattr(plan, f"_{name}") else plan_line
+            owner = next(each for each in (plan, plan_line, plan_queued, variants) if hasattr(each, f"_{name}"))
             stack.enter_context(mock.patch.object(owner, f"_{name}", settings[name]))
         yield
 
@@ -62,6 +62,7 @@ def bind(trial: str, inputs: Inputs) -> Call:
     settings = {name: ast.literal_eval(value) for name, value in (s.split("=") for s in trial.split(",") if s)}
     with use(batch_invariant=bool(settings.pop("batch_invariant", False))):
         request, signature = request_of(our_call(inputs))
+    signature = dataclasses.replace(signature, shares_prefixes=bool(settings.pop("shared_prefix", False)))
     target = target_of(inputs.q.device)
     if settings.pop("portable", False):
         target = dataclasses.replace(target, gluon=False)

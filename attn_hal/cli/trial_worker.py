@@ -17,12 +17,14 @@ from attn_hal.hal.policy import use
 # Of a row's norm. Two sound kernels differ by a few roundings to bfloat16, of 0.4% each.
 _OUT_ERROR = 0.02
 _GQA = replace(cases.DECODE, heads=32, kv_heads=8, dim=128, k_lens=(3000, 1, 700))
-_EXTEND = replace(_GQA, q_lens=(700, 1, 300), k_lens=(900, 1, 300))
+_EXTEND = replace(_GQA, q_lens=(700, 1, 300), k_lens=(2900, 1, 300))
 # Between them these launch every Hopper kernel, with TMA and without.
 SPECS: dict[str, cases.Spec] = {
     "short decode": replace(_GQA, q_lens=(1,), k_lens=(900,)),
     "decode": _GQA,
     "decode on an FP8 cache": replace(_GQA, cache_dtype=torch.float8_e4m3fn, descales="kv"),
+    "verify": replace(_GQA, q_lens=(20, 1, 7)),
+    "short prefill": replace(_GQA, q_lens=(200, 1, 90), k_lens=(200, 1, 90)),
     "extend": _EXTEND,
     "extend on pages of 1": replace(_EXTEND, page_size=1),
     "MLA decode": replace(cases.LATENT, heads=128, k_lens=(700, 1, 150)),

@@ -11,6 +11,7 @@ from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Feature, Op, Signature
 from attn_hal.hal.tensors import FP8_DTYPES
 
 _DESCALED = {Feature.FP8_KV, Feature.Q_DESCALE, Feature.K_DESCALE, Feature.V_DESCALE}
+_BY_POSITION = {Feature.WINDOW, Feature.CHUNK, Feature.LEFTPAD, Feature.ALIBI, Feature.MM_PREFIX}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -35,6 +36,11 @@ def score_spans(signature: Signature) -> tuple[int, int, int]:
     if head < 16 or padded(dim - head) == head:
         return dim, padded(dim), 0
     return dim, head, padded(dim - head)
+
+
+def shares_prefixes(signature: Signature) -> bool:
+    """Whether it is asked for, and every query of a sequence sees its first keys alike."""
+    return bool(signature.shares_prefixes) and not signature.features & _BY_POSITION
 
 
 def in_one_split(signature: Signature) -> bool:
@@ -87,7 +93,9 @@ def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
         log2_lse=uses(Feature.LOG2),
         batch_invariant=uses(Feature.BATCH_INVARIANT),
         single_split=in_one_split(signature),
+        shares_prefixes=shares_prefixes(signature),
         ptx=target.backend == "cuda",
+        has_fine_tanh=target.has_fine_tanh,
         dependent_launch=target.dependent_launch,
     )
 

@@ -3,23 +3,20 @@
 Shapes choose no more than the kernel. How the work is shared out follows from the real lengths, on the device.
 """
 
-from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Schedule, Sizes, Tile
-from attn_hal.fallbacks.triton.common.queue import TABLES
-from attn_hal.fallbacks.triton.config import ceil_div, padded
-from attn_hal.fallbacks.triton.cuda_launch import DESCRIPTORS_AT
-from attn_hal.fallbacks.triton.plan_line import MAX_SPLITS, LinePlanner
+from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Sizes, Tile
+from attn_hal.fallbacks.triton.config import ceil_div, in_one_split
+from attn_hal.fallbacks.triton.plan_line import LinePlanner
+from attn_hal.fallbacks.triton.plan_queued import QueuePlanner
 from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
 from attn_hal.fallbacks.triton.run import Step, launching
-from attn_hal.fallbacks.triton.sizes import most_visible_keys, sizes_of
+from attn_hal.fallbacks.triton.sizes import sizes_of
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.fallbacks.triton.variants import Kernels, Variant
 from attn_hal.hal.ops import SPARSE_OPS, Feature, Request, Signature
 from attn_hal.hal.provider import Kernel, Planner
 
-_L2_BUDGET = 16 << 20
-_PARTIALS_BUDGET = 60 << 20
-# A tile takes this many key blocks in less time than it takes to plan and to join splits.
-_FEW_BLOCKS = 4
+# With no more query tokens than this, a sequence's tiles see about as many keys each.
+_EVEN_TOKENS = 128
 
 
 class AttentionPlanner(Planner):
@@ -30,7 +27,7 @@ class AttentionPlanner(Planner):
         self._kernels = Kernels(signature, target)
         self._line = LinePlanner(signature, target, self._kernels)
         self._line_rows = self._most_rows_on_line()
-        self._l2_keys = _L2_BUDGET // ((signature.dim + signature.dim_v) * signature.kv_dtype.itemsize)
+        self._queues = QueuePlanner(signature, self._kernels)
 
     def plan(self, request: Request) -> Kernel:
         sizes = sizes_of(request)
@@ -46,12 +43,13 @@ class AttentionPlanner(Planner):
         return self._kernels.portable_tiles()
 
     def _most_rows_on_line(self) -> int:
-        variants = self._kernels.variants
-        if Variant.PREFILL not in variants:
+        if Variant.PREFILL not in self._kernels.variants:
             return UNBOUNDED
+        if in_one_split(self.signature):
+            return 0
         if self._invariant:
             return max(FEW_ROWS, 4 * self._group)
-        return max(64, self._group) if Variant.MANY_ROWS in variants else FEW_ROWS * (Variant.FEW_ROWS in variants)
+        return max(64, self._group, self._kernels.preferred_tile(Variant.MANY_ROWS).block_m)
 
     def _steps(self, request: Request, sizes: Sizes) -> list[Step]:
         varlen = request.cu_seqlens_q is not None
@@ -59,45 +57,26 @@ class AttentionPlanner(Planner):
         if varlen and request.max_seqlen_q is not None:
             tokens = min(tokens, max(int(request.max_seqlen_q), 1))
         rows, line_rows = tokens * self._group, self._line_rows
-        if rows <= line_rows:
-            return self._line.steps(sizes, rows, UNBOUNDED)
+        mixed = request.seqused_q is not None or (varlen and sizes.q_tokens < tokens * sizes.sequences)
+        # Unless it splits keys to fill the device, the line has nothing on the kernel for short tiles.
+        short = rows > FEW_ROWS and self._queues.has_short_tiles(sizes) and self._fills_device(sizes, rows)
+        if short or self._queues.may_share(sizes):
+            return self._queues.steps(sizes, 0)
+        if rows <= line_rows or (not mixed and self._side_by_side(tokens)):
+            return self._line.steps(sizes, rows, UNBOUNDED, mixed)
         # Short sequences stay on the line if their bits must not change, or if they would waste most of a tile.
         tile = self._kernels[Variant.PREFILL].tile
         wasteful = sizes.sequences > 1 and (tile.row_grain or tile.block_m) > 64
         if line_rows and (varlen or request.seqused_q is not None) and (self._invariant or wasteful):
-            return self._line.steps(sizes, line_rows, line_rows) + self._queued(sizes, varlen, line_rows)
-        return self._queued(sizes, varlen, 0)
+            return self._line.steps(sizes, line_rows, line_rows, mixed) + self._queues.steps(sizes, line_rows)
+        return self._queues.steps(sizes, 0)
 
-    def _queued(self, sizes: Sizes, varlen: bool, short_rows: int) -> list[Step]:
-        kernel, signature = self._kernels[Variant.PREFILL], self.signature
-        tile, blocks = kernel.tile, ceil_div(most_visible_keys(sizes), kernel.tile.block_n)
-        unsplit = self._invariant or signature.single_split or blocks <= _FEW_BLOCKS
-        row_tiles = ceil_div(sizes.q_tokens * self._group, tile.block_m)
-        programs = sizes.sequences * row_tiles * signature.kv_heads
-        if unsplit and programs <= kernel.capacity:
-            schedule = Schedule(short_rows, row_tiles, l2_keys=self._l2_keys)
-            floats = (DESCRIPTORS_AT + programs * kernel.descriptor_bytes) // 4
-            return [Step(kernel.launch, programs, sizes.scheduled(schedule), floats)]
-        programs, max_splits = kernel.capacity, 1 if unsplit else min(blocks // 2, MAX_SPLITS)
-        rows = sizes.q_tokens * (1 if varlen else sizes.sequences) * signature.heads
-        row_floats = padded(signature.dim_v) + 2
-        schedule = Schedule(
-            short_rows,
-            max_splits=max_splits,
-            partials_at=(DESCRIPTORS_AT + programs * kernel.descriptor_bytes) // 4,
-            scratch_rows=0 if unsplit else min(rows * max_splits, _PARTIALS_BUDGET // (4 * row_floats)),
-            programs=programs,
-            block_m=tile.block_m,
-            block_n=tile.block_n,
-            row_grain=tile.row_grain or tile.block_m,
-            l2_keys=self._l2_keys,
-        )
-        sizes = sizes.scheduled(schedule)
-        floats = schedule.partials_at + schedule.scratch_rows * row_floats + TABLES.value * sizes.sequences
-        floats = padded(floats)  # A size for each token count would leave torch's allocator a block of each.
-        steps = [Step(self._kernels[Variant.PLAN].launch, 1, sizes), Step(kernel.launch, programs, sizes, floats)]
-        if not unsplit:
-            combine = self._kernels.combiner(rows, max_splits)
-            blocks = ceil_div(rows * padded(signature.dim_v), combine.tile.block_m * combine.tile.columns)
-            steps.append(Step(combine.launch, min(blocks, combine.capacity), sizes))
-        return steps
+    def _fills_device(self, sizes: Sizes, rows: int) -> bool:
+        return bool(2 * sizes.sequences * self.signature.kv_heads * ceil_div(rows, 64) >= self.target.num_sms)
+
+    def _side_by_side(self, tokens: int) -> bool:
+        """Whether sequences of this many query tokens have so few tiles that the line can take them, with no plan."""
+        if self._invariant or not self._line_rows or tokens > _EVEN_TOKENS:
+            return False
+        tiles = ceil_div(tokens * self._group, self._kernels[Variant.MANY_ROWS].tile.block_m)
+        return 4 * tiles * self.signature.kv_heads <= self.target.num_sms

@@ -18,6 +18,7 @@ _INVARIANT_SCRATCH = 192 << 20
 # A program takes this many keys in less time than it takes to share them out.
 _SHORT_KEYS = 256
 _KEY_GRAIN = 64
+_START_BLOCKS = 2
 
 
 class _Batch(NamedTuple):
@@ -29,6 +30,7 @@ class _Batch(NamedTuple):
     most_keys: int  # that one query can see
     k_capacity: int
     windowed: bool
+    mixed: bool  # its sequences differ in their rows
 
 
 class _Planned(NamedTuple):
@@ -45,11 +47,11 @@ class LinePlanner:
         self._row_floats = padded(signature.dim_v) + 2
         self._recall = functools.lru_cache(256)(self._plan)
 
-    def steps(self, sizes: Sizes, rows: int, short_rows: int) -> list[Step]:
+    def steps(self, sizes: Sizes, rows: int, short_rows: int, mixed: bool) -> list[Step]:
         """Launches for the sequences of at most `short_rows` rows, which are expected to have at most `rows`."""
         most_keys = most_visible_keys(sizes, whatever_the_cache=self._invariant)
         keys = ceil_div(most_keys, _KEY_GRAIN) * _KEY_GRAIN, ceil_div(sizes.k_capacity, _KEY_GRAIN) * _KEY_GRAIN
-        plan = self._recall(_Batch(sizes.sequences, rows, short_rows, *keys, sizes.window_left < UNBOUNDED))
+        plan = self._recall(_Batch(sizes.sequences, rows, short_rows, *keys, sizes.window_left < UNBOUNDED, mixed))
         return [
             Step(launch, programs, sizes.scheduled(schedule), floats) for launch, programs, schedule, floats in plan
         ]
@@ -68,7 +70,7 @@ class LinePlanner:
             programs = ceil_div(slots, ceil_div(slots, max(kernel.capacity // side_by_side, 1))) * side_by_side
             fields |= {"sequence_slots": pieces, "slots": slots}
             if pieces == 1:
-                return [_Planned(kernel.launch, programs, Schedule(**fields))]
+                return [_Planned(kernel.launch, programs, Schedule(**fields), kernel.descriptor_floats(programs))]
             return self._split_and_combine(fields, kernel, programs)
         if self._invariant:
             return self._invariant_steps(batch, fields, kernel, side_by_side)
@@ -80,7 +82,8 @@ class LinePlanner:
             "slots": 2 * parts,
             "min_share": ceil_div(64 if few else 128, kernel.tile.block_n),
             # Starting a sequence stalls a program, which costs more where the SM has no other.
-            "overhead": (2 if kernel.capacity == self._target.num_sms else 1) * (4 * sequences > parts),
+            "overhead": (_START_BLOCKS if kernel.capacity == self._target.num_sms else 1)
+            * (batch.mixed or 4 * sequences > parts),
         }
         return self._split_and_combine(fields, kernel, parts * side_by_side)
 
@@ -109,7 +112,7 @@ class LinePlanner:
 
     def _in_clusters(self, batch: _Batch) -> _Planned | None:
         """The one launch that serves where every program has only a few keys."""
-        sequences, rows, short_rows, most_keys, _, _ = batch
+        sequences, rows, short_rows, most_keys, *_ = batch
         most_pieces = 1 if self._invariant else MAX_CLUSTER.value
         if Variant.CLUSTER not in self._kernels.variants or most_keys > most_pieces * _SHORT_KEYS:
             return None
@@ -146,8 +149,9 @@ class LinePlanner:
         blocks = ceil_div(fields["slot_rows"], combine.tile.block_m) * signature.kv_heads
         blocks *= padded(signature.dim_v) // combine.tile.columns
         combiners, scratch_rows = min(blocks, max(1, 8 * self._target.num_sms // sequences)), fields["slots"] * rows
-        schedule = Schedule(**fields, combiners=combiners, scratch_rows=scratch_rows)
-        floats = scratch_rows * self._row_floats + 2 * sequences
+        partials_at = kernel.descriptor_floats(programs)
+        schedule = Schedule(**fields, combiners=combiners, partials_at=partials_at, scratch_rows=scratch_rows)
+        floats = partials_at + scratch_rows * self._row_floats + 2 * sequences
         return [
             _Planned(kernel.launch, programs, schedule, floats),
             _Planned(combine.launch, sequences * combiners, schedule),

@@ -26,6 +26,11 @@ class Target:
         return self.backend == "cuda" and self.arch >= 89
 
     @property
+    def has_fine_tanh(self) -> bool:
+        """PTX promises only 11 bits. Hopper's relative error, measured over every float32, is at most 1.2e-5."""
+        return self.backend == "cuda" and self.arch == 90
+
+    @property
     def dependent_launch(self) -> bool:
         return self.backend == "cuda" and self.arch >= 90
 

@@ -5,11 +5,13 @@ from enum import IntEnum, auto
 from typing import Any
 
 from attn_hal.fallbacks.triton.common.arguments import Tile
-from attn_hal.fallbacks.triton.config import attention_program, in_one_split, padded
+from attn_hal.fallbacks.triton.config import attention_program, in_one_split, padded, shares_prefixes
+from attn_hal.fallbacks.triton.cuda_launch import DESCRIPTORS_AT
 from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.fallbacks.triton.portable import tiles
 from attn_hal.fallbacks.triton.portable.attention import portable_attention
 from attn_hal.fallbacks.triton.portable.combine import combine_splits
+from attn_hal.fallbacks.triton.portable.find_prefixes import find_prefixes
 from attn_hal.fallbacks.triton.portable.plan_queues import plan_queues
 from attn_hal.fallbacks.triton.program import Launch, Program, compile_program, load_program
 from attn_hal.fallbacks.triton.target import Target
@@ -23,9 +25,11 @@ class Variant(IntEnum):
     FEW_ROWS = auto()
     MANY_ROWS = auto()
     PREFILL = auto()
+    SHORT_TILES = auto()
     PLAN = auto()
     COMBINE_DEEP = auto()
     COMBINE_WIDE = auto()
+    FIND_PREFIXES = auto()
 
 
 def _hopper_choice(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile] | None:
@@ -33,7 +37,8 @@ def _hopper_choice(variant: Variant, signature: Signature, target: Target) -> tu
         return None
     from attn_hal.fallbacks.triton import sm90
 
-    choices = {Variant.CLUSTER: sm90.cluster_decode, Variant.FEW_ROWS: sm90.few_rows, Variant.MANY_ROWS: sm90.many_rows}
+    choices = {Variant.CLUSTER: sm90.cluster_decode, Variant.FEW_ROWS: sm90.few_rows, Variant.MANY_ROWS: sm90.on_line}
+    choices[Variant.SHORT_TILES] = sm90.short_tiles
     return choices.get(variant, sm90.prefill)(signature)
 
 
@@ -50,16 +55,17 @@ def variants_of(signature: Signature, target: Target) -> list[Variant]:
     line = [on_line] if invariant or on_line is Variant.MANY_ROWS else [on_line, Variant.MANY_ROWS]
     if on_line is Variant.FEW_ROWS and _hopper_choice(Variant.CLUSTER, signature, target):
         line.append(Variant.CLUSTER)
-    # The portable kernel widens FP8 so slowly that a Hopper kernel repays the plan of the queues.
-    queued, many = (_hopper_choice(each, signature, target) for each in (Variant.PREFILL, Variant.MANY_ROWS))
-    if Feature.FP8_KV in signature.features and queued and not (many or invariant):
-        line.remove(Variant.MANY_ROWS)
-    return [*line, Variant.PREFILL, Variant.PLAN, *combiners]
+    queued = [Variant.PREFILL, Variant.PLAN]
+    if shares_prefixes(signature):
+        queued.append(Variant.FIND_PREFIXES)
+    elif not invariant and _hopper_choice(Variant.SHORT_TILES, signature, target):
+        queued.append(Variant.SHORT_TILES)
+    return [*line, *queued, *combiners]
 
 
 def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile]:
-    if variant is Variant.PLAN:
-        return plan_queues, Tile(1, 1, 256 // target.warp_size, 1)
+    if variant in (Variant.PLAN, Variant.FIND_PREFIXES):
+        return plan_queues if variant is Variant.PLAN else find_prefixes, Tile(1, 1, 256 // target.warp_size, 1)
     if variant in (Variant.COMBINE_DEEP, Variant.COMBINE_WIDE):
         return combine_splits, tiles.combine_tile(signature, variant is Variant.COMBINE_DEEP)
     if choice := _hopper_choice(variant, signature, target):
@@ -86,6 +92,10 @@ class LoadedKernel:
     capacity: int  # programs that the device runs at once
     descriptor_bytes: int
 
+    def descriptor_floats(self, programs: int) -> int:
+        """What its programs' TMA descriptors take of the scratch memory, from its start."""
+        return (DESCRIPTORS_AT + programs * self.descriptor_bytes) // 4 if self.descriptor_bytes else 0
+
 
 class Kernels(dict[Variant, LoadedKernel]):
     """A signature's kernels, each loaded when it is first asked for."""
@@ -104,6 +114,10 @@ class Kernels(dict[Variant, LoadedKernel]):
         loaded, tile = load_program(program, self._target, cluster), program.arguments[2].tile
         capacity = self._target.num_sms * min(loaded.resident, tile.resident)
         return LoadedKernel(loaded.launch, tile, capacity, loaded.descriptor_bytes)
+
+    def preferred_tile(self, variant: Variant) -> Tile:
+        """Without compiling, which may shrink it."""
+        return _preferred(variant, self._signature, self._target)[1]
 
     def portable_tiles(self) -> dict[str, Tile]:
         """The tiles of the portable attention kernels loaded so far, under their names in a profile."""

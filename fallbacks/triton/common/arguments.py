@@ -1,5 +1,6 @@
 """The three arguments of every attention kernel: pointers `P`, run-time sizes `S` and compile-time config `C`."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -115,10 +116,18 @@ class Schedule(NamedTuple):
 
     # The queues.
     programs: Value = 0  # that take from them; 0 where there is no plan
+    tickets: Value = 0  # where there is no plan
     block_m: Value = 0  # of those programs, for the plan kernel
     block_n: Value = 0
     row_grain: Value = 0
     l2_keys: Value = 0  # keys of one head that stay in the L2 cache together
+
+    # Shared prefixes.
+    least_prefix: Value = 0  # keys; 0 where none are looked for
+    prefixes_at: Value = 0  # their tables, in the scratch memory
+    tokens_at: Value = 0  # the list of the groups' query tokens
+    most_tokens: Value = 0  # that it holds
+    grouping: Value = 0  # which of its two launches `find_prefixes` is in
 
 
 UNBOUNDED = 2**30
@@ -135,8 +144,11 @@ class Tile:
     queued: bool = False  # whether work comes from the queues, or from the line
     row_grain: int = 0  # the kernel skips empty rows this many at a time; 0 where it does not
     prefetch_pages: bool = True
+    query_stages: int = 1  # tiles of Q in shared memory
+    queries_in_registers: bool = False
     tma_keys: int = 0  # keys in one TMA copy; 0 where it is not used
     registers: int | None = None
+    producer_registers: int = 0  # of a Hopper kernel's producer warps, which leave the rest to its consumers
     resident: int = 4  # the most programs worth running on one SM
     columns: int = 0  # the combine kernel only
     splits_across_threads: bool = False  # the same; otherwise each thread takes its columns from every split
@@ -186,8 +198,15 @@ class KernelConfig:
     log2_lse: bool
     batch_invariant: bool
     single_split: bool
+    shares_prefixes: bool
     ptx: bool
+    has_fine_tanh: bool
     dependent_launch: bool
+
+    @property
+    def row_step(self) -> int:
+        """What a sequence's rows and a tile's are both multiples of."""
+        return math.gcd(self.group, self.tile.block_m)
 
     @property
     def tile_in_one_page(self) -> bool:

@@ -39,18 +39,18 @@ def _total(x: Value) -> Value:
 
 @triton.jit
 def _extent(P: Value, S: Value, C: tl.constexpr, seq: Value) -> Value:
-    """A sequence's keys [low, high), the start of its first block, and its length on the line."""
+    """The start of a sequence's first block, and its length on the line."""
     low, _ = visible_keys(P, S, C, seq, seq.q_len * 0)
     _, high = visible_keys(P, S, C, seq, seq.q_len - 1)
     origin, rows = block_origin(C, low), seq.q_len * C.group
     blocks = tl.maximum(ceil_div(high - origin, C.tile.block_n), 1)
-    return origin, low, high, tl.where((rows > 0) & (rows <= S.schedule.short_rows), blocks + S.schedule.overhead, 0)
+    return origin, tl.where((rows > 0) & (rows <= S.schedule.short_rows), blocks + S.schedule.overhead, 0)
 
 
 @triton.jit
 def _costs(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
     end = S.schedule.end_sequence
-    _, _, _, cost = _extent(P, S, C, load_sequence(P, S, C, tl.minimum(indices, end - 1)))
+    _, cost = _extent(P, S, C, load_sequence(P, S, C, tl.minimum(indices, end - 1)))
     return tl.where(indices < end, cost, 0)
 
 
@@ -105,8 +105,8 @@ def _cut_line(P: Value, S: Value, C: tl.constexpr, cursor: Value, cost: Value, s
     first, room = cursor.position - cursor.start, cursor.end - cursor.start
     if C.batch_invariant:
         # The cuts depend on this sequence alone. A split belongs to the part in which it starts.
-        grain = tl.maximum(tl.where(splittable, (cost + plan.max_splits - 1) // plan.max_splits, cost), plan.min_share)
-        ordinal = (first + grain - 1) // grain
+        grain = tl.maximum(tl.where(splittable, ceil_div(cost, plan.max_splits), cost), plan.min_share)
+        ordinal = ceil_div(first, grain)
         first = ordinal * grain
         last = tl.minimum(first + grain, cost)
         active = (first < cost) & (first < room)
@@ -128,7 +128,7 @@ def take_from_line(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
     plan = S.schedule
     _, kv_head, own_row = _split_program(S, C)
     seq = load_sequence(P, S, C, cursor.index)
-    origin, _low, _high, cost = _extent(P, S, C, seq)
+    origin, cost = _extent(P, S, C, seq)
     rows = seq.q_len * C.group
     splittable = rows <= plan.slot_rows
     if plan.parts > 0:
@@ -137,7 +137,7 @@ def take_from_line(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
         index, start = cursor.index + finished, tl.where(finished, position, cursor.start)
     else:
         pieces = tl.where(splittable, plan.sequence_slots, 1)
-        ordinal, grain = cursor.position - cursor.index * plan.sequence_slots, (cost + pieces - 1) // pieces
+        ordinal, grain = cursor.position - cursor.index * plan.sequence_slots, ceil_div(cost, pieces)
         first, last = ordinal * grain, tl.minimum(ordinal * grain + grain, cost)
         active, slot = (cost > 0) & (ordinal < pieces), tl.where(pieces > 1, cursor.position, -1)
         position = cursor.position + tl.num_programs(0) // (plan.row_tiles * C.kv_heads)
@@ -168,7 +168,8 @@ def splits_on_line(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
         count = tl.load(record + 1) - first_ordinal + 1
         if not C.batch_invariant:
             first, second = plan.parts + first_ordinal, first_ordinal + 1
-    return Splits(slot_row(S, C, first, 0), slot_row(S, C, second, 0), plan.slot_rows, count)
+    rows = plan.slot_rows
+    return Splits(slot_row(S, C, first, 0), rows, 1), Splits(slot_row(S, C, second, 0), rows, count - 1)
 
 
 @triton.jit

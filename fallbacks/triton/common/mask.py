@@ -25,6 +25,8 @@ def visible_keys(P: Value, S: Value, C: tl.constexpr, seq: Value, token: Value) 
     """The keys [low, high) that a sequence's query token sees. Neither bound falls as the token rises."""
     position = token + seq.k_len - seq.q_len
     low, high = token * 0, clamp(position + S.window_right + 1, 0, seq.k_len)
+    if C.shares_prefixes:
+        low, high = tl.maximum(low, seq.first_key), tl.where(seq.first_key < 0, seq.k_len, high)
     if C.has_left_edge:
         low = tl.maximum(position - S.window_left, 0)
     if C.chunked:
@@ -80,7 +82,10 @@ def _tanh(C: tl.constexpr, exponent: Value) -> Value:
 
 @triton.jit
 def _softcap(S: Value, C: tl.constexpr, scores: Value, scale: Value) -> Value:
-    if not C.large_softcap:
+    if C.has_fine_tanh and not C.large_softcap:
+        x = scores * (scale / (S.softcap * LOG2E))
+        scores = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    elif not C.large_softcap:
         scores = _tanh(C, scores * (scale * (2.0 / S.softcap)))
     else:
         # Near 0, tanh by exp2 is off by about 2e-7, which a large cap would magnify.

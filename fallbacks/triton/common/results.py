@@ -15,10 +15,9 @@ from attn_hal.fallbacks.triton.common.softmax import finite_max
 
 
 class Splits(NamedTuple):
-    """Where a sequence's partial results lie. After the second split they run on evenly."""
+    """Partial results of some rows, which lie one split after another. A sequence's are in two such runs."""
 
-    first: Value  # scratch rows
-    second: Value
+    first_row: Value  # in the scratch memory
     head_rows: Value  # from one KV head to the next
     count: Value
 
@@ -78,11 +77,14 @@ def records(P: Value, S: Value, C: tl.constexpr) -> Value:
 
 
 @triton.jit
-def load_partial(P: Value, S: Value, C: tl.constexpr, splits: Value, split: Value, place: Value) -> Value:
+def load_partial(P: Value, S: Value, C: tl.constexpr, runs: Value, split: Value, place: Value) -> Value:
     """A split's (acc, row_max, row_sum) at a place, which is (kv_head, rows, columns, wanted)."""
     kv_head, rows, columns, wanted = place
-    row = tl.where(split == 0, splits.first, splits.second + (split - 1) * C.kv_heads * splits.head_rows)
-    row, exists = row + kv_head * splits.head_rows + rows, (split < splits.count) & wanted
+    first, second = runs
+    in_first = first.first_row + (split * C.kv_heads + kv_head) * first.head_rows
+    in_second = second.first_row + ((split - first.count) * C.kv_heads + kv_head) * second.head_rows
+    row = tl.where(split < first.count, in_first, in_second) + rows
+    exists = (split < first.count + second.count) & wanted
     stats = _partial_stats(P, S, C, row)  # Loaded after `acc`, these would impose their layout on it.
     row_max, row_sum = tl.load(stats, exists, -INF), tl.load(stats + 1, exists, 0.0)
     return tl.load(_partial_acc(P, S, C, row) + columns, exists, 0.0), row_max, row_sum
@@ -90,12 +92,12 @@ def load_partial(P: Value, S: Value, C: tl.constexpr, splits: Value, split: Valu
 
 @triton.jit
 def sum_partials(
-    P: Value, S: Value, C: tl.constexpr, splits: Value, first: Value, COUNT: tl.constexpr, place: Value, row_max: Value
+    P: Value, S: Value, C: tl.constexpr, runs: Value, first: Value, COUNT: tl.constexpr, place: Value, row_max: Value
 ) -> Value:
     """COUNT splits as one, against at least this `row_max`. All loads start at once, and no value leaves its thread."""
     parts: Value = ()
     for split in tl.static_range(COUNT):
-        parts += (load_partial(P, S, C, splits, first + split, place),)
+        parts += (load_partial(P, S, C, runs, first + split, place),)
         row_max = tl.maximum(row_max, parts[split][1])
     acc, row_sum = 0.0, 0.0
     for split in tl.static_range(COUNT):

@@ -10,10 +10,16 @@ from attn_hal.fallbacks.triton.common.queue import start_in_queue, take_from_que
 
 
 @triton.jit
-def first_cursor(P: Value, S: Value, C: tl.constexpr, threads: Value) -> Value:
-    """Where this program starts, once its inputs are ready. `threads` is arange(PLAN_WIDTH)."""
-    wait_for_previous_kernel(C)
+def start_work(P: Value, S: Value, C: tl.constexpr, threads: Value) -> Value:
+    """Where this program starts. `threads` is arange(PLAN_WIDTH)."""
     return start_in_queue(P, S) if C.tile.queued else start_on_line(P, S, C, threads)
+
+
+@triton.jit
+def first_cursor(P: Value, S: Value, C: tl.constexpr, threads: Value) -> Value:
+    """The same, once its inputs are ready."""
+    wait_for_previous_kernel(C)
+    return start_work(P, S, C, threads)
 
 
 @triton.jit

@@ -19,6 +19,9 @@ class Sequence(NamedTuple):
     cache_row: Value  # of a dense cache, or of the page table
     k_start: Value
     k_len: Value
+    # Its queries meet the keys before this one in a group with a shared prefix. -1 where it stands for such a group,
+    # whose query tokens are listed in the scratch memory from `q_start` on.
+    first_key: Value
 
 
 @triton.jit
@@ -64,23 +67,41 @@ def load_sequence(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
     if C.has_leftpad:
         k_start = clamp(tl.load(P.cache_leftpad + batch), 0, k_len)
         k_len -= k_start
-    return Sequence(batch, q_start, q_len, cache_row, k_start, k_len)
+    return Sequence(batch, q_start, q_len, cache_row, k_start, k_len, zero)
+
+
+@triton.jit
+def scratch_integers(P: Value) -> Value:
+    return P.scratch.to(tl.pointer_type(tl.int32), bitcast=True)
+
+
+@triton.jit
+def listed_token(P: Value, S: Value, place: Value) -> Value:
+    """The batch entry of one of the groups' query tokens is here, and its token just after it."""
+    return scratch_integers(P) + S.schedule.tokens_at + 2 * place
+
+
+@triton.jit
+def _offset(batch: Value, token: Value, head: Value, strides: Value) -> Value:
+    return batch.to(tl.int64) * strides[0] + token.to(tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
 
 
 @triton.jit
 def query_offsets(C: tl.constexpr, seq: Value, kv_head: Value, rows: Value, strides: Value) -> Value:
     """Offsets of a KV head's rows in a tensor with these (batch, token, head) strides."""
-    token, head = seq.q_start + rows // C.group, kv_head * C.group + rows % C.group
-    return seq.batch.to(tl.int64) * strides[0] + token.to(tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
+    return _offset(seq.batch, seq.q_start + rows // C.group, kv_head * C.group + rows % C.group, strides)
 
 
 @triton.jit
 def locate_queries(P: Value, S: Value, C: tl.constexpr, work: Value, rows: Value) -> Value:
     """Where each row starts in q and in qv, and whether it exists."""
-    seq, kv_head = work.seq, work.kv_head
-    q = P.q + query_offsets(C, seq, kv_head, rows, (S.q_batch, S.q_token, S.q_head))
-    qv = P.qv + query_offsets(C, seq, kv_head, rows, (S.qv_batch, S.qv_token, S.qv_head))
-    return q, qv, rows < seq.q_len * C.group
+    seq, wanted = work.seq, rows < work.seq.q_len * C.group
+    batch, token, head = seq.batch, seq.q_start + rows // C.group, work.kv_head * C.group + rows % C.group
+    if C.shares_prefixes and C.tile.queued:
+        entry, listed = listed_token(P, S, token), wanted & (seq.first_key < 0)
+        batch, token = tl.load(entry, listed, batch), tl.load(entry + 1, listed, token)
+    q = P.q + _offset(batch, token, head, (S.q_batch, S.q_token, S.q_head))
+    return q, P.qv + _offset(batch, token, head, (S.qv_batch, S.qv_token, S.qv_head)), wanted
 
 
 @triton.jit
@@ -110,7 +131,7 @@ def locate_keys(S: Value, C: tl.constexpr, seq: Value, keys: Value, entries: Val
             outer, token = entries.to(tl.uint32) // C.page_size, entries.to(tl.uint32) % C.page_size
         else:
             outer, token = entries.to(tl.uint32), (seq.k_start + keys).to(tl.uint32) % C.page_size
-        outer, token = tl.minimum(outer, (S.pages - 1).to(tl.uint32)).to(tl.int32), token.to(tl.int32)
+        outer = tl.minimum(outer, (S.pages - 1).to(tl.uint32))
     return outer.to(tl.int64), token.to(tl.int64)
 
 

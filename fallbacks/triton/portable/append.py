@@ -101,7 +101,7 @@ def append_to_cache(P: Value, A: Value, S: Value, N: Value, C: tl.constexpr, F: 
     tl.store(A.new_lengths + batch, length + count, mask=own == 0)
     turn = tl.load(A.rotary_seqlens + batch) if F.has_rotary_seqlens else length
     row_exists = tl.load(P.cache_batch_idx + batch) == seq.cache_row if C.has_batch_idx else True
-    unpadded = Sequence(seq.batch, seq.q_start, seq.q_len, seq.cache_row, batch * 0, seq.k_len)
+    unpadded = Sequence(seq.batch, seq.q_start, seq.q_len, seq.cache_row, batch * 0, seq.k_len, batch * 0)
     columns, v_columns = tl.arange(0, F.dim_padded)[None, :], tl.arange(0, C.dim_v_padded)[None, :]
     wide_batch = batch.to(tl.int64)
 

@@ -6,15 +6,15 @@ import triton.language as tl
 from attn_hal.fallbacks.triton.common.arguments import INF, LN2, LOG2E, Value
 from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.common.line import splits_on_line
-from attn_hal.fallbacks.triton.common.queue import ROW_MULTIPLE, SPLIT_ROWS, find_split_row, plan_header
+from attn_hal.fallbacks.triton.common.queue import ROW_MULTIPLE, SPLIT_ROWS, find_split_row
 from attn_hal.fallbacks.triton.common.results import finish_rows, load_partial, out_rows, sum_partials
-from attn_hal.fallbacks.triton.common.sequence import load_scales, load_sequence
+from attn_hal.fallbacks.triton.common.sequence import load_scales, load_sequence, scratch_integers
 from attn_hal.fallbacks.triton.common.softmax import finite_max, online_softmax
 from attn_hal.fallbacks.triton.common.work import ceil_div
 
 
 @triton.jit
-def _combine_block(P: Value, S: Value, C: tl.constexpr, seq: Value, block: Value, splits: Value) -> None:
+def _combine_block(P: Value, S: Value, C: tl.constexpr, seq: Value, block: Value, runs: Value) -> None:
     """A block is `block_m` rows by `columns` columns of one KV head. It takes `block_n` splits at a time."""
     ROWS: tl.constexpr = C.tile.block_m
     COLUMNS: tl.constexpr = C.tile.columns
@@ -24,13 +24,13 @@ def _combine_block(P: Value, S: Value, C: tl.constexpr, seq: Value, block: Value
     _, _, v_descale = load_scales(P, S, C, seq, kv_head)
     acc, row_sum = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
     row_max, place = row_sum - INF, (kv_head, rows, columns, wanted)
-    for first in range(0, splits.count, C.tile.block_n):
+    for first in range(0, runs[0].count + runs[1].count, C.tile.block_n):
         if C.tile.splits_across_threads:
-            accs, maxes, sums = load_partial(P, S, C, splits, first + tl.arange(0, C.tile.block_n)[:, None], place)
+            accs, maxes, sums = load_partial(P, S, C, runs, first + tl.arange(0, C.tile.block_n)[:, None], place)
             p, alpha, new_max = online_softmax(maxes, None, tl.max(maxes, 0, keep_dims=True), row_max, 0)
             more_acc, more_sum = tl.sum(accs * p, 0, keep_dims=True), tl.sum(sums * p, 0, keep_dims=True)
         else:
-            more_acc, new_max, more_sum = sum_partials(P, S, C, splits, first, C.tile.block_n, place, row_max)
+            more_acc, new_max, more_sum = sum_partials(P, S, C, runs, first, C.tile.block_n, place, row_max)
             alpha = tl.exp2(row_max - finite_max(new_max))
         acc, row_max, row_sum = acc * alpha + more_acc, new_max, row_sum * alpha + more_sum
     factor = finish_rows(P, S, C, seq, kv_head, rows, wanted & (column_block == 0), row_max, row_sum) * v_descale
@@ -48,9 +48,9 @@ def _combine_line(P: Value, S: Value, C: tl.constexpr) -> None:
     blocks = ceil_div(rows, C.tile.block_m) * (C.kv_heads * C.dim_v_padded // C.tile.columns)
     wait_for_previous_kernel(C)
     if (block < blocks) & (rows <= plan.slot_rows):
-        splits = splits_on_line(P, S, C, index)
-        while (splits.count > 1) & (block < blocks):
-            _combine_block(P, S, C, seq, block, splits)
+        runs = splits_on_line(P, S, C, index)
+        while (runs[1].count > 0) & (block < blocks):
+            _combine_block(P, S, C, seq, block, runs)
             block += plan.combiners
 
 
@@ -59,11 +59,11 @@ def _combine_queues(P: Value, S: Value, C: tl.constexpr) -> None:
     COLUMN_BLOCKS: tl.constexpr = C.dim_v_padded // C.tile.columns
     tl.static_assert(ROW_MULTIPLE % C.tile.block_m == 0)
     # The attention kernel has waited for the plan already, so it can be read while that runs.
-    blocks = tl.load(plan_header(P) + SPLIT_ROWS) // C.tile.block_m * COLUMN_BLOCKS
+    blocks = tl.load(scratch_integers(P) + SPLIT_ROWS) // C.tile.block_m * COLUMN_BLOCKS
     for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
-        seq, place, splits = find_split_row(P, S, C, block // COLUMN_BLOCKS * C.tile.block_m)
+        seq, place, runs = find_split_row(P, S, C, block // COLUMN_BLOCKS * C.tile.block_m)
         wait_for_previous_kernel(C)
-        _combine_block(P, S, C, seq, place // C.tile.block_m * COLUMN_BLOCKS + block % COLUMN_BLOCKS, splits)
+        _combine_block(P, S, C, seq, place // C.tile.block_m * COLUMN_BLOCKS + block % COLUMN_BLOCKS, runs)
     wait_for_previous_kernel(C)  # The next kernel waits for this one alone.
 
 

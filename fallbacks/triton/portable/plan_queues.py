@@ -11,8 +11,10 @@ import triton.language as tl
 
 from attn_hal.fallbacks.triton.common.arguments import INF, Value
 from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
+from attn_hal.fallbacks.triton.common.prefixes import entry_count, load_entry
 from attn_hal.fallbacks.triton.common.queue import (
     COMPUTE_PROGRAMS,
+    DEMAND,
     FIRST_SLOT,
     FIRST_TICKET,
     LENGTH,
@@ -22,14 +24,14 @@ from attn_hal.fallbacks.triton.common.queue import (
     ROWS_BEFORE,
     SPLIT_COUNT,
     SPLIT_ROWS,
-    plan_header,
+    is_partial,
     plan_table,
 )
-from attn_hal.fallbacks.triton.common.sequence import clamp, load_sequence
+from attn_hal.fallbacks.triton.common.sequence import clamp, scratch_integers
 from attn_hal.fallbacks.triton.common.work import ceil_div, tile_keys
 
-# Sequences that are sorted together, and that meet all the candidates together.
-_GROUP, _TRIED = tl.constexpr(128), tl.constexpr(32)
+# Entries that are sorted together. The second number of them meet all the candidates together, and are quicker to sort.
+_MANY, _FEW = tl.constexpr(128), tl.constexpr(32)
 _CANDIDATES = tl.constexpr(32)
 # The time to start and finish a piece of work, and the shortest piece worth cutting.
 _START_TIME, _SHORTEST = tl.constexpr(2.0), tl.constexpr(2.0)
@@ -42,8 +44,9 @@ _ROUNDING = tl.constexpr(1e-3)
 
 
 class Demand(NamedTuple):
-    """What each sequence of a group asks for."""
+    """What each of some entries asks for."""
 
+    first_key: Value
     rows: Value  # 0 where it has no part in this launch
     tiles: Value  # over all KV heads
     blocks: Value  # of its longest tile
@@ -69,27 +72,45 @@ def _pace(S: Value, rows: Value) -> Value:
 
 
 @triton.jit
-def _demand(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
+def _complete(S: Value, C: tl.constexpr, first_key: Value, rows: Value, blocks: Value, time: Value) -> Value:
     plan = S.schedule
-    seq = load_sequence(P, S, C, tl.minimum(indices, S.sequences - 1))
-    rows = seq.q_len * C.group
-    rows = tl.where((indices < S.sequences) & (rows > plan.short_rows), rows, 0)
-    tiles = ceil_div(rows, plan.block_m)
-    last_row = tl.maximum(tiles - 1, 0) * plan.block_m
-    time = (tiles - 1 + _pace(S, rows - last_row)) * _blocks_seen(P, S, C, seq, last_row // 2) * C.kv_heads
-    blocks = tl.where(rows > 0, _blocks_seen(P, S, C, seq, last_row), 0.0)
-    return Demand(
-        rows, tiles * C.kv_heads, blocks, _pace(S, rows), tl.where(rows > 0, time, 0.0), 2 * rows <= plan.block_m
-    )
+    tiles = tl.ceil((rows.to(tl.float32) - 0.5) * (1.0 / plan.block_m)).to(tl.int32)
+    return Demand(first_key, rows, tiles * C.kv_heads, blocks, _pace(S, rows), time, 2 * rows <= plan.block_m)
 
 
 @triton.jit
-def _totals(P: Value, S: Value, C: tl.constexpr) -> Value:
+def _measure_demand(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
+    """It is kept for `_load_demand`."""
+    plan, exists = S.schedule, indices < entry_count(S, C)
+    seq = load_entry(P, S, C, tl.minimum(indices, entry_count(S, C) - 1))
+    rows = seq.q_len * C.group
+    rows = tl.where(exists & (rows > plan.short_rows), rows, 0)
+    tiles = ceil_div(rows, plan.block_m)
+    last_row = tl.maximum(tiles - 1, 0) * plan.block_m
+    time = (tiles - 1 + _pace(S, rows - last_row)) * _blocks_seen(P, S, C, seq, last_row // 2) * C.kv_heads
+    blocks, time = tl.where(rows > 0, _blocks_seen(P, S, C, seq, last_row), 0.0), tl.where(rows > 0, time, 0.0)
+    kept = seq.first_key, rows, blocks.to(tl.int32, bitcast=True), time.to(tl.int32, bitcast=True)
+    for field in tl.static_range(len(kept)):
+        tl.store(plan_table(P, S, C, DEMAND + field) + indices, kept[field], exists)
+    return _complete(S, C, seq.first_key, rows, blocks, time)
+
+
+@triton.jit
+def _load_demand(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
+    count, kept = entry_count(S, C), plan_table(P, S, C, DEMAND) + indices
+    first_key = tl.load(kept, indices < count, 0) if C.shares_prefixes else indices * 0
+    rows, blocks = tl.load(kept + count, indices < count, 0), tl.load(kept + 2 * count, indices < count, 0)
+    time = tl.load(kept + 3 * count, indices < count, 0)
+    return _complete(S, C, first_key, rows, blocks.to(tl.float32, bitcast=True), time.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _totals(P: Value, S: Value, C: tl.constexpr, WIDTH: tl.constexpr) -> Value:
     """The time of the compute-bound work, of the memory-bound, of reading every key once, and of the longest tile."""
-    zeros = tl.zeros([_GROUP], tl.float32)
+    zeros = tl.zeros([WIDTH], tl.float32)
     compute, memory, blocks, longest = zeros, zeros, zeros, zeros
-    for first in range(0, S.sequences, _GROUP):
-        demand = _demand(P, S, C, first + tl.arange(0, _GROUP))
+    for first in range(0, entry_count(S, C), WIDTH):
+        demand = _measure_demand(P, S, C, first + tl.arange(0, WIDTH))
         compute += tl.where(demand.memory_bound, 0.0, demand.time)
         memory += tl.where(demand.memory_bound, demand.time, 0.0)
         blocks, longest = blocks + demand.blocks, tl.maximum(longest, demand.blocks * demand.pace)
@@ -120,21 +141,24 @@ def _best_limit(P: Value, S: Value, C: tl.constexpr, totals: Value, filler: Valu
     plan = S.schedule
     compute, memory, _, longest = totals
     limits = _limit(tl.arange(0, _CANDIDATES), (compute + memory) / plan.programs)
-    zeros, rates = tl.zeros([_CANDIDATES, _TRIED], tl.float32), 1.0 / limits[:, None]
+    zeros, rates = tl.zeros([_FEW, _CANDIDATES], tl.float32), 1.0 / limits[None, :]
     busy, long_count, long_time, piece, slots = zeros, zeros, zeros, zeros, zeros
     # A row's partial result is written and read again, in float32.
     row_time = 5.0 * C.dim_v_padded / (C.dim + C.dim_v) / plan.block_n
-    for first in range(0, S.sequences, _TRIED):
-        demand = _demand(P, S, C, first + tl.arange(0, _TRIED)[None, :])
+    for first in range(0, entry_count(S, C), _FEW):
+        demand = _load_demand(P, S, C, first + tl.arange(0, _FEW)[:, None])
         splits = _split_count(S, demand, rates, filler)
-        pieces, rows = splits * demand.tiles, tl.where(splits > 1, splits * (demand.rows * C.kv_heads), 0.0)
+        pieces, rows = (
+            splits * demand.tiles,
+            tl.where(is_partial(demand.first_key, splits), splits * (demand.rows * C.kv_heads), 0.0),
+        )
         time = demand.time + pieces * _START_TIME + rows * row_time
         each = tl.ceil(demand.blocks / splits - _ROUNDING) * demand.pace
-        is_long = 2 * each > tl.minimum(limits, longest)[:, None]
+        is_long = 2 * each > tl.minimum(limits, longest)[None, :]
         busy, slots, piece = busy + time, slots + rows, tl.maximum(piece, each)
         long_count, long_time = long_count + tl.where(is_long, pieces, 0.0), long_time + tl.where(is_long, time, 0.0)
-    busy, slots, piece = tl.sum(busy, 1), tl.sum(slots, 1), tl.max(piece, 1)
-    long_count, long_time = tl.sum(long_count, 1), tl.sum(long_time, 1)
+    busy, slots, piece = tl.sum(busy, 0), tl.sum(slots, 0), tl.max(piece, 0)
+    long_count, long_time = tl.sum(long_count, 0), tl.sum(long_time, 0)
     # Long pieces run in whole rounds, and short ones fill the gaps.
     in_rounds = tl.ceil((long_count - 0.5) / plan.programs) * long_time / tl.maximum(long_count, 1.0)
     end = tl.maximum(tl.maximum(busy / plan.programs, in_rounds), piece + _START_TIME)
@@ -146,19 +170,23 @@ def _best_limit(P: Value, S: Value, C: tl.constexpr, totals: Value, filler: Valu
 
 
 @triton.jit
-def _write_tables(P: Value, S: Value, C: tl.constexpr, limit: Value, filler: Value) -> Value:
+def _write_tables(P: Value, S: Value, C: tl.constexpr, WIDTH: tl.constexpr, limit: Value, filler: Value) -> Value:
     """Returns the lengths of the two queues, and how many rows were split."""
-    place = tl.arange(0, _GROUP)
+    place = tl.arange(0, WIDTH)
     compute_tickets, memory_tickets, slots, split_rows = 0, 0, 0, 0
-    for first in range(0, S.sequences, _GROUP):
+    for first in range(0, entry_count(S, C), WIDTH):
         index = first + place
-        demand, wanted = _demand(P, S, C, index), index < S.sequences
+        demand, wanted = _load_demand(P, S, C, index), index < entry_count(S, C)
         tile_time, rows = demand.blocks * demand.pace, demand.rows * C.kv_heads
-        splits = _split_count(S, demand, 1.0 / limit, filler).to(tl.int32)
-        own_slots = tl.where(splits > 1, splits * rows, 0)
+        # However this rounds, there must be no more splits than the estimate found room for.
+        splits = _split_count(S, demand, (1.0 - _ROUNDING) / limit, (1.0 - _ROUNDING) * filler).to(tl.int32)
+        partial = is_partial(demand.first_key, splits)
+        own_slots = tl.where(partial, splits * rows, 0)
         slot_ends = slots + tl.cumsum(own_slots, 0)
-        splits = tl.where(slot_ends <= S.schedule.scratch_rows, splits, 1)  # The estimate was rounded.
-        own_rows = tl.where(splits > 1, ceil_div(demand.rows, ROW_MULTIPLE) * ROW_MULTIPLE * C.kv_heads, 0)
+        # So this changes nothing. It keeps Triton from computing all the above again for each pair that is compared.
+        splits = tl.where(slot_ends <= S.schedule.scratch_rows, splits, 1)
+        combined = partial & (demand.first_key >= 0)
+        own_rows = tl.where(combined, ceil_div(demand.rows, ROW_MULTIPLE) * ROW_MULTIPLE * C.kv_heads, 0)
         tl.store(plan_table(P, S, C, SPLIT_COUNT) + index, splits, wanted)
         tl.store(plan_table(P, S, C, FIRST_SLOT) + index, slot_ends - own_slots, wanted)
         rows_before = split_rows + tl.cumsum(own_rows, 0) - own_rows
@@ -166,38 +194,47 @@ def _write_tables(P: Value, S: Value, C: tl.constexpr, limit: Value, filler: Val
 
         # The compute-bound come first, and among each kind the longest pieces.
         length = tl.minimum(4 * tile_time / splits, 2.0**22 - 1).to(tl.int32)
-        key = (length + tl.where(demand.memory_bound, 0, 1 << 22)) * _GROUP + (_GROUP - 1 - place)
+        key = (length + tl.where(demand.memory_bound, 0, 1 << 22)) * WIDTH + (WIDTH - 1 - place)
         ahead, tickets = key[:, None] > key[None, :], splits * demand.tiles
         rank, before = first + tl.sum(ahead.to(tl.int32), 0), tl.sum(tl.where(ahead, tickets[:, None], 0), 0)
         compute = tl.sum(tl.where(demand.memory_bound, 0, tickets))
         first_tickets = plan_table(P, S, C, FIRST_TICKET) + rank
         tl.store(plan_table(P, S, C, ORDER) + rank, index, wanted)
         tl.store(first_tickets, compute_tickets + tl.minimum(before, compute), wanted)
-        tl.store(first_tickets + S.sequences, memory_tickets + tl.maximum(before - compute, 0), wanted)
+        tl.store(first_tickets + entry_count(S, C), memory_tickets + tl.maximum(before - compute, 0), wanted)
         compute_tickets, memory_tickets = compute_tickets + compute, memory_tickets + tl.sum(tickets) - compute
         slots, split_rows = slots + tl.sum(own_slots), split_rows + tl.sum(own_rows)
     return compute_tickets, memory_tickets, split_rows
 
 
 @triton.jit
-def plan_queues(P: Value, S: Value, C: tl.constexpr) -> None:
-    wait_for_previous_kernel(C)
-    programs, totals = S.schedule.programs, _totals(P, S, C)
+def _plan(P: Value, S: Value, C: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    programs, totals = S.schedule.programs, _totals(P, S, C, WIDTH)
     compute, memory, reading, piece = totals
+    tl.debug_barrier()
     # Splitting memory-bound work costs little, so beside the other kind it is cut small, to fill the gaps.
     filler = tl.where(compute > 0, 1.0 / tl.maximum((compute + memory) / programs / 6, 4 * _START_TIME), 0.0)
     limit = piece * 0 + INF
     if S.schedule.max_splits > 1:
         limit, piece = _best_limit(P, S, C, totals, filler)
-    compute_tickets, memory_tickets, split_rows = _write_tables(P, S, C, limit, filler)
+    compute_tickets, memory_tickets, split_rows = _write_tables(P, S, C, WIDTH, limit, filler)
     # Enough programs that the compute-bound work ends a little before the rest.
     end = tl.maximum(tl.maximum(compute + memory, reading) / programs, 1.0)
     end = tl.maximum(end, tl.ceil((compute + memory) / programs / tl.maximum(piece, 1.0) - 0.2) * piece)
     compute_programs = tl.minimum(tl.ceil(compute / tl.maximum(end - piece / 2, end / 2)).to(tl.int32), programs)
-    header = plan_header(P)
+    header = scratch_integers(P)
     tl.store(header + NEXT_TICKET, compute_programs)
     tl.store(header + NEXT_TICKET + 1, programs - compute_programs)
     tl.store(header + LENGTH, compute_tickets)
     tl.store(header + LENGTH + 1, memory_tickets)
     tl.store(header + COMPUTE_PROGRAMS, compute_programs)
     tl.store(header + SPLIT_ROWS, split_rows)
+
+
+@triton.jit
+def plan_queues(P: Value, S: Value, C: tl.constexpr) -> None:
+    wait_for_previous_kernel(C)
+    if entry_count(S, C) <= _FEW:
+        _plan(P, S, C, _FEW)
+    else:
+        _plan(P, S, C, _MANY)

@@ -77,28 +77,58 @@ def many_rows(signature: Signature) -> Choice:
     return None
 
 
+def on_line(signature: Signature) -> Choice:
+    return many_rows(signature) or _in_groups_of_rows(signature, queued=False)
+
+
 def prefill(signature: Signature) -> Choice:
     if choice := many_rows(signature):
         return choice[0], replace(choice[1], queued=True)
-    _, head, tail = score_spans(signature)
-    dim, dim_v = head + tail, padded(signature.dim_v)
-    takes = signature.features <= features.SM90_PREFILL and not _has_qv(signature) and _copies_in_16_bytes(signature)
-    if not takes or dim > 256 or not 32 <= dim_v <= 256:
+    return _in_groups_of_rows(signature, queued=True)
+
+
+def short_tiles(signature: Signature) -> Choice:
+    """With few keys, fetching instructions sets the pace. Programs of one consumer each all run the same ones."""
+    choice, (dim, dim_v) = _in_groups_of_rows(signature, queued=True), _widths(signature)
+    if not choice or signature.kv_dtype.itemsize == 1 or max(dim, dim_v) > 128:
         return None
-    tile = Tile(128, 128, 4, 2, queued=True, row_grain=64, registers=168, resident=1)
+    tile = replace(choice[1], block_m=64, block_n=64, stages=2, query_stages=2, queries_in_registers=False)
+    tile = replace(tile, tma_keys=_tma_keys(signature, 64), registers=128, producer_registers=88, resident=2)
+    return prefill_attention, tile
+
+
+def _widths(signature: Signature) -> tuple[int, int]:
+    return sum(score_spans(signature)[1:]), padded(signature.dim_v)
+
+
+def _tma_keys(signature: Signature, block_n: int) -> int:
+    run = math.gcd(signature.page_size or block_n, block_n)
+    return run if run >= 16 and not (signature.page_size and Feature.LEFTPAD in signature.features) else 0
+
+
+def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
+    dim, dim_v = _widths(signature)
+    takes = signature.features <= features.SM90_PREFILL and not _has_qv(signature) and _copies_in_16_bytes(signature)
+    if not takes or signature.op in SPARSE_OPS or dim > 256 or not 32 <= dim_v <= 256:
+        return None
+    tile = Tile(128, 128, 4, 2, queued=queued, row_grain=64, registers=168, producer_registers=88, resident=1)
     if signature.kv_dtype.itemsize == 1:
         return _prefill_on_fp8(signature, tile)
     # Models with small heads have short windows, of which a long block is mostly masked.
     short_window = max(dim, dim_v) <= 64 and Feature.WINDOW in signature.features
     keys = 128 if dim <= 192 and dim_v <= 128 and not short_window else 64
-    run = math.gcd(signature.page_size or keys, keys)
-    tma_keys = run if run >= 16 and not (signature.page_size and Feature.LEFTPAD in signature.features) else 0
-    # A third stage hides the page lookups. Per-thread copies would rather have that memory as L1 cache.
-    stages = 3 + short_window if signature.page_size and tma_keys and max(dim, dim_v) <= 128 else 2
-    if tma_keys and dim_v <= 64 and dim <= 128:
+    tile, small = replace(tile, block_n=keys, tma_keys=_tma_keys(signature, keys)), max(dim, dim_v) <= 128
+    if not tile.tma_keys:
+        # Q is loaded after the tile's first keys, so it must not wait for room too.
+        return prefill_attention, replace(tile, query_stages=1 + (small and queued))
+    if not queued:
+        return prefill_attention, replace(tile, stages=2 + short_window, producer_registers=72)
+    # A third stage hides the page lookups.
+    tile = replace(tile, stages=3 + short_window if signature.page_size and small else 2)
+    if dim_v <= 64 and small:
         # With small heads the softmax sets the pace, and there are registers for a third consumer.
-        tile = replace(tile, block_m=192, registers=128)
-    return prefill_attention, replace(tile, block_n=keys, stages=stages, tma_keys=tma_keys)
+        return prefill_attention, replace(tile, block_m=192, registers=128, producer_registers=32)
+    return prefill_attention, replace(tile, queries_in_registers=small, producer_registers=56 if small else 72)
 
 
 def _prefill_on_fp8(signature: Signature, tile: Tile) -> Choice:

@@ -35,17 +35,14 @@ def _join(P: Value, S: Value, C: gl.constexpr, work: Value, ordinal: Value, piec
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 2], [32, 1], [4, 1], [1, 0])
     PAIRS: gl.constexpr = C.dim_v_padded // 2
     _, _, v_descale = load_scales(P, S, C, work.seq, work.kv_head)
-    slot = work.seq.batch * pieces
-    splits = Splits(slot_row(S, C, slot, 0), slot_row(S, C, slot + 1, 0), S.schedule.slot_rows, pieces)
+    runs = Splits(0, 0, 0), Splits(slot_row(S, C, work.seq.batch * pieces, 0), S.schedule.slot_rows, pieces)
     barrier: gl.constexpr = "barrier.cluster.arrive; barrier.cluster.wait; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(barrier, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
     for first in range(ordinal * GROUP_THREADS, work.seq.q_len * C.group * PAIRS, pieces * GROUP_THREADS):
         pair = first + rows_of(GROUP_THREADS, LAYOUT)[:, None]
         rows, columns = pair // PAIRS, pair % PAIRS * 2 + columns_of(2, LAYOUT)[None, :]
         wanted = rows < work.seq.q_len * C.group
-        acc, row_max, row_sum = sum_partials(
-            P, S, C, splits, 0, MAX_CLUSTER, (work.kv_head, rows, columns, wanted), -INF
-        )
+        acc, row_max, row_sum = sum_partials(P, S, C, runs, 0, MAX_CLUSTER, (work.kv_head, rows, columns, wanted), -INF)
         factor = finish_rows(P, S, C, work.seq, work.kv_head, rows, wanted & (pair % PAIRS == 0), row_max, row_sum)
         store_out(P, S, C, work, rows, columns, acc * (factor * v_descale))
 

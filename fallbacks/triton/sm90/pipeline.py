@@ -145,7 +145,7 @@ def columns_of(COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> Value:
 
 @gluon.jit
 def plan_threads() -> Value:
-    return gl.arange(0, PLAN_WIDTH, gl.BlockedLayout([2], [32], [4], [0]))
+    return gl.arange(0, PLAN_WIDTH, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit

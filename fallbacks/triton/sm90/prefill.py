@@ -1,4 +1,4 @@
-"""Any mix of prefill, extend, verify and decode: producer warps, and two or three consumer warp groups of 64 rows.
+"""Any mix of prefill, extend, verify and decode: producer warps, and one to three consumer warp groups of 64 rows.
 
 A consumer runs the softmax of one key block while WGMMA multiplies the block before it by V, and the consumers take
 turns to start their products. One with no rows in a tile stands aside, so a decoding sequence streams at the pace of
@@ -10,11 +10,15 @@ from typing import Any
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.common.results import clear_tokens_outside_sequences, finish_work
-from attn_hal.fallbacks.triton.common.schedule import first_cursor
 from attn_hal.fallbacks.triton.common.sequence import load_scales
 from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.mailbox import receive_work
@@ -60,9 +64,10 @@ def _turn_code(action: Any) -> Any:
 
 @gluon.jit
 def _turn_barrier(C: gl.constexpr, ACTION: gl.constexpr, CONSUMER: gl.constexpr, wanted: Value) -> None:
-    barrier = gl.to_tensor(_FIRST_TURN_BARRIER + CONSUMER % (C.tile.block_m // GROUP_ROWS))
-    operands = [barrier, gl.to_tensor(wanted).to(gl.int32)]
-    gl.inline_asm_elementwise(_turn_code(ACTION), "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
+    if C.tile.block_m > GROUP_ROWS:
+        barrier = gl.to_tensor(_FIRST_TURN_BARRIER + CONSUMER % (C.tile.block_m // GROUP_ROWS))
+        operands = [barrier, gl.to_tensor(wanted).to(gl.int32)]
+        gl.inline_asm_elementwise(_turn_code(ACTION), "=r,r,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -76,13 +81,12 @@ def _pass_turn(C: gl.constexpr, CONSUMER: gl.constexpr, wanted: Value) -> None:
 
 
 @gluon.jit
-def _start_scores(C: gl.constexpr, buffers: Value, CONSUMER: gl.constexpr, q: Value, stage: Value) -> Value:
+def _start_scores(C: gl.constexpr, buffers: Value, queries: Value, stage: Value) -> Value:
     scores = gl.zeros([GROUP_ROWS, C.tile.block_n], gl.float32, mma_layout(C.tile.block_n, 32 if C.q_fp8 != "" else 16))
     k = as_fp8(C, buffers.k_head.index(stage)) if C.q_fp8 != "" else buffers.k_head.index(stage)
-    scores = warpgroup_mma(q, k.permute((1, 0)), scores, use_acc=False, is_async=True)
+    scores = warpgroup_mma(queries[0], k.permute((1, 0)), scores, use_acc=False, is_async=True)
     if C.dim_tail > 0:
-        k_tail = buffers.k_tail.index(stage).permute((1, 0))
-        scores = warpgroup_mma(buffers.q_tail.index(CONSUMER), k_tail, scores, is_async=True)
+        scores = warpgroup_mma(queries[1], buffers.k_tail.index(stage).permute((1, 0)), scores, is_async=True)
     return scores
 
 
@@ -90,6 +94,34 @@ def _start_scores(C: gl.constexpr, buffers: Value, CONSUMER: gl.constexpr, q: Va
 def _wait_for_scores(C: gl.constexpr, OTHERS: gl.constexpr, pending: Value) -> Value:
     scores = warpgroup_mma_wait(OTHERS, deps=[pending])
     return gl.convert_layout(scores, mma_layout(C.tile.block_n), assert_trivial=True)
+
+
+@gluon.jit
+def _take_queries(C: gl.constexpr, buffers: Value, CONSUMER: gl.constexpr, q_turn: Value, scale: Value) -> Value:
+    """The spans of q as WGMMA's operands, and the scale of each row's scores."""
+    SCORES: gl.constexpr = mma_layout(C.tile.block_n)
+    stage = wait_ready(buffers.q_pipe, q_turn)
+    if C.tile.query_stages == 1:
+        stage = CONSUMER
+    head = buffers.q_head.index(stage)
+    if C.kv_fp8 != "":
+        head, scale = queries_for_fp8(C, head, scale, gl.SliceLayout(1, SCORES))
+    queries = (head, buffers.q_tail.index(stage)) if C.dim_tail > 0 else (head,)
+    if C.tile.queries_in_registers:
+        loaded: Value = ()
+        for span in gl.static_range(len(queries)):
+            loaded += (queries[span].load(gl.DotOperandLayout(0, SCORES, 2)),)
+        queries = loaded
+        mark_free(buffers.q_pipe, q_turn)
+    return queries, scale
+
+
+@gluon.jit
+def _wait_for_values(C: gl.constexpr, buffers: Value, turn: Value, wanted: Value) -> Value:
+    stage = wait_ready(buffers.v_pipe, turn, wanted)
+    if C.kv_fp8 != "":
+        fence_async_shared()  # For all that has been widened so far.
+    return buffers.v.index(stage)
 
 
 @gluon.jit
@@ -102,29 +134,27 @@ def _attend(
     first_row = work.first_row + CONSUMER * GROUP_ROWS
     in_turns = work.first_row + C.tile.block_m - GROUP_ROWS < work.seq.q_len * C.group
     scale, _, _ = load_scales(P, S, C, work.seq, work.kv_head)
-    wait_ready(buffers.q_pipe, q_turn)
-    if C.kv_fp8 == "":
-        q, by_row = buffers.q_head.index(CONSUMER), scale
-    else:
-        q, by_row = queries_for_fp8(C, buffers.q_head.index(CONSUMER), scale, gl.SliceLayout(1, SCORES))
+    queries, by_row = _take_queries(C, buffers, CONSUMER, q_turn, scale)
     scales = scales_of(S, C, scale, by_row, _MAX_SLACK)
     row_max, row_sum = empty_softmax(SCORES)
     acc = gl.zeros([GROUP_ROWS, C.dim_v_padded], gl.float32, ACC)
     previous = gl.zeros([GROUP_ROWS, C.tile.block_n], DTYPE, gl.DotOperandLayout(0, ACC, 2))
     blocks = block_count(C, work)
     # The first round has no `p` yet, and its product with V is thrown away. That costs less than code of its own,
-    # which is slow to fetch while the keys stream. With wide heads, hoisting would spill Q's WGMMA descriptors.
+    # which would crowd the instruction cache. With wide heads, hoisting would spill Q's WGMMA descriptors.
     for block in tl.range(blocks, disable_licm=C.dim > 192):
-        stage = wait_ready(buffers.k_pipe, turn + block)
+        stage, v_turn = wait_ready(buffers.k_pipe, turn + block), turn + gl.maximum(block - 1, 0)
+        if C.kv_fp8 != "":
+            v = _wait_for_values(C, buffers, v_turn, block > 0)
         _take_turn(C, CONSUMER, in_turns)
-        pending = _start_scores(C, buffers, CONSUMER, q, stage)
-        v_turn = turn + gl.maximum(block - 1, 0)
-        v = buffers.v.index(wait_ready(buffers.v_pipe, v_turn, block > 0))
+        pending = _start_scores(C, buffers, queries, stage)
+        if C.kv_fp8 == "":
+            v = _wait_for_values(C, buffers, v_turn, block > 0)
         pending_acc = warpgroup_mma(previous, v, acc, use_acc=block > 1, is_async=True)
         _pass_turn(C, CONSUMER, in_turns)
         scores = _wait_for_scores(C, 1, pending)
         mark_free(buffers.k_pipe, turn + block)
-        if block == blocks - 1:
+        if not C.tile.queries_in_registers and block == blocks - 1:
             mark_free(buffers.q_pipe, q_turn)
         scores = block_logits(P, S, C, work, first_row, work.origin + block * C.tile.block_n, scores, scales)
         p, alpha, row_max, row_sum = softmax_step(C, scores, scales, row_max, row_sum)
@@ -134,9 +164,9 @@ def _attend(
         acc, previous = warpgroup_mma_wait(0, deps=[pending_acc, previous])
         mark_free(buffers.v_pipe, v_turn, block > 0)
         previous = as_left_operand(p, DTYPE, ACC)
-        acc = rescale_rows(acc, alpha)
+        acc = rescale_rows(acc, gl.where(block > 0, alpha, 1.0))
     turn += blocks - 1
-    v = buffers.v.index(wait_ready(buffers.v_pipe, turn))
+    v = _wait_for_values(C, buffers, turn, True)
     pending_acc = warpgroup_mma(previous, v, acc, use_acc=blocks > 1, is_async=True)
     rows = first_row + rows_of(GROUP_ROWS, SCORES)
     factor = finish_work(P, S, C, work, rows, row_max * scales.scaling.size, finish_row_sum(row_sum, SCORES))
@@ -180,17 +210,30 @@ def _consume(P: Value, S: Value, C: gl.constexpr, buffers: Value, CONSUMER: gl.c
 @gluon.jit
 def prefill_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     CONSUMERS: gl.constexpr = C.tile.block_m // GROUP_ROWS
-    PRODUCER: gl.constexpr = 32 if CONSUMERS == 3 else (72 if C.tile.tma_keys else 88)
+    PRODUCER: gl.constexpr = C.tile.producer_registers
     CONSUMER: gl.constexpr = C.tile.registers + (C.tile.registers - PRODUCER) // CONSUMERS
     buffers = make_buffers(P, C)
-    cursor = first_cursor(P, S, C, plan_threads())
+    wait_for_previous_kernel(C)
     # Roles can't be put in a variable, so each arrangement is spelled out.
-    if C.tile.tma_keys == 0:
+    if CONSUMERS == 1 and C.tile.tma_keys == 0:
+        gl.warp_specialize([(_consume, (P, S, C, buffers, 0)), (claim_and_load, (P, S, C, buffers))], [4], [PRODUCER])
+    elif CONSUMERS == 1:
+        gl.warp_specialize(
+            [
+                (_consume, (P, S, C, buffers, 0)),
+                (claim_and_load, (P, S, C, buffers)),
+                (load_keys, (P, S, C, buffers)),
+                (load_values, (P, S, C, buffers)),
+            ],
+            [QUERY_WARPS, 1, 1],
+            [PRODUCER, PRODUCER, PRODUCER],
+        )
+    elif C.tile.tma_keys == 0:
         gl.warp_specialize(
             [
                 (_consume, (P, S, C, buffers, 0)),
                 (_consume, (P, S, C, buffers, 1)),
-                (claim_and_load, (P, S, C, buffers, cursor)),
+                (claim_and_load, (P, S, C, buffers)),
             ],
             [4, 4],
             [CONSUMER, PRODUCER],
@@ -200,7 +243,7 @@ def prefill_attention(P: Value, S: Value, C: gl.constexpr) -> None:
             [
                 (_consume, (P, S, C, buffers, 0)),
                 (_consume, (P, S, C, buffers, 1)),
-                (claim_and_load, (P, S, C, buffers, cursor)),
+                (claim_and_load, (P, S, C, buffers)),
                 (load_keys, (P, S, C, buffers)),
                 (load_values, (P, S, C, buffers)),
             ],
@@ -213,7 +256,7 @@ def prefill_attention(P: Value, S: Value, C: gl.constexpr) -> None:
                 (_consume, (P, S, C, buffers, 0)),
                 (_consume, (P, S, C, buffers, 1)),
                 (_consume, (P, S, C, buffers, 2)),
-                (claim_and_load, (P, S, C, buffers, cursor)),
+                (claim_and_load, (P, S, C, buffers)),
                 (load_keys, (P, S, C, buffers)),
                 (load_values, (P, S, C, buffers)),
             ],

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-from attn_hal.fallbacks.triton.common.schedule import has_work, take_work
+from attn_hal.fallbacks.triton.common.schedule import has_work, start_work, take_work
 from attn_hal.fallbacks.triton.common.sequence import locate_queries
 from attn_hal.fallbacks.triton.common.work import block_count
 from attn_hal.fallbacks.triton.sm90.mailbox import make_mailbox, receive_work, send_end, send_work
@@ -27,6 +27,7 @@ from attn_hal.fallbacks.triton.sm90.pipeline import (
     make_pipeline,
     mark_ready,
     operand_buffers,
+    plan_threads,
     ready_when_copied,
     rows_of,
     wait_free,
@@ -65,16 +66,17 @@ def make_buffers(P: Value, C: gl.constexpr) -> Value:
     WIDENS_V: gl.constexpr = C.kv_fp8 != ""
     WIDENS_K: gl.constexpr = WIDENS_V and C.q_fp8 == ""
     K_STAGES: gl.constexpr = C.tile.stages + (STAGING_STAGES if C.q_fp8 != "" else 0)
+    Q_STAGES: gl.constexpr = CONSUMERS * C.tile.query_stages
     return Buffers(
         make_mailbox(CONSUMERS + 2 * TMA),
-        operand_buffers(P.q.dtype.element_ty, CONSUMERS, GROUP_ROWS, C.dim_head),
-        operand_buffers(P.q.dtype.element_ty, CONSUMERS, GROUP_ROWS, C.dim_tail),
+        operand_buffers(P.q.dtype.element_ty, Q_STAGES, GROUP_ROWS, C.dim_head),
+        operand_buffers(P.q.dtype.element_ty, Q_STAGES, GROUP_ROWS, C.dim_tail),
         operand_buffers(gl.float16 if WIDENS_K else STORED, K_STAGES, C.tile.block_n, C.dim_head),
         operand_buffers(STORED, K_STAGES, C.tile.block_n, C.dim_tail),
         operand_buffers(gl.float16 if WIDENS_V else STORED, C.tile.stages, C.tile.block_n, C.dim_v_padded),
         operand_buffers(STORED, STAGING_STAGES, C.tile.block_n, C.dim_head * WIDENS_K),
         operand_buffers(STORED, STAGING_STAGES, C.tile.block_n, C.dim_v_padded * WIDENS_V),
-        make_pipeline(CONSUMERS, 32 * QUERY_WARPS if TMA else GROUP_THREADS, 1),
+        make_pipeline(Q_STAGES, 32 * QUERY_WARPS if TMA else GROUP_THREADS, 1),
         make_pipeline(K_STAGES, 1 if TMA or WIDENS_K else GROUP_THREADS, CONSUMERS),
         make_pipeline(C.tile.stages, 1 if TMA or WIDENS_V else GROUP_THREADS, CONSUMERS),
         make_pipeline(1, 1, 1),
@@ -150,8 +152,9 @@ def _load_and_widen(
 
 
 @gluon.jit
-def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: Value) -> None:
+def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
     """Loads Q, and without TMA K and V too."""
+    cursor = start_work(P, S, C, plan_threads())
     count, turn = gl.to_tensor(0), gl.to_tensor(0)
     while tl.condition(has_work(S, C, cursor), disable_licm=True):
         work, cursor = take_work(P, S, C, cursor)
@@ -160,7 +163,7 @@ def claim_and_load(P: Value, S: Value, C: gl.constexpr, buffers: Value, cursor: 
             if C.tile.tma_keys > 0:
                 _load_queries(P, S, C, buffers, work, count)
                 # To claim any sooner would keep work from an idle program.
-                wait_ready(buffers.ending, count)
+                wait_ready(buffers.ending, count, S.schedule.programs > 0)
             elif C.kv_fp8 == "":
                 turn = _load_by_thread(P, S, C, buffers, work, count, turn)
             else:

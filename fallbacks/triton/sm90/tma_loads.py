@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from attn_hal.fallbacks.triton.common.arguments import Value
 from attn_hal.fallbacks.triton.common.mask import visible_keys
-from attn_hal.fallbacks.triton.common.sequence import load_pages, locate_keys
+from attn_hal.fallbacks.triton.common.sequence import clamp, load_pages, locate_keys
 from attn_hal.fallbacks.triton.sm90.pipeline import (
     async_load,
     columns_of,
@@ -152,28 +152,38 @@ def _load_edge(
     C: gl.constexpr,
     source: Value,
     COLUMNS: gl.constexpr,
+    KEY_BYTES: gl.constexpr,
     work: Value,
     block: Value,
     turn: Value,
     stage: Value,
-) -> Value:
-    """Returns how many pieces threads copied."""
+) -> None:
     start, entries, seen_from = block
-    by_thread = gl.to_tensor(0)
-    for piece in range(C.tile.block_n // _PIECE):
-        low, high = seen_from - start - piece * _PIECE, work.seq.k_len - start - piece * _PIECE
+    low, high = clamp(seen_from - start, 0, C.tile.block_n), clamp(work.seq.k_len - start, 0, C.tile.block_n)
+    low = gl.minimum(low, high)
+    # The pieces that an edge cuts, of which either may be missing.
+    PIECES: gl.constexpr = C.tile.block_n // _PIECE
+    cut_high = gl.where(high % _PIECE > 0, high // _PIECE, PIECES)
+    cut_low = gl.where(low % _PIECE > 0, low // _PIECE, cut_high)
+    cuts = (cut_high < PIECES).to(gl.int32) + (cut_low < cut_high).to(gl.int32)
+    for count in range(PIECES - cuts):
+        piece = count + (count >= cut_low).to(gl.int32)
+        piece += ((cut_low < cut_high) & (piece >= cut_high)).to(gl.int32)
         outer, token = _locate_piece(S, C, work, start, entries, piece)
-        whole = (low <= 0) & (high >= _PIECE)
-        if whole | (low >= _PIECE) | (high <= 0):
-            head = gl.where(whole, work.kv_head, C.kv_heads)
-            _copy_by_tma(C, source, source.pieces, turn, stage, (outer, token, head), piece)
-        else:
-            at = work.kv_head.to(gl.int64) * source.strides[2] + outer * source.strides[0] + token * source.strides[1]
-            for span in gl.static_range(len(source.buffers)):
-                _copy_by_thread(C, source, span, stage, source.cache + at, (low, high), piece, COLUMNS)
-            by_thread += 1
-    hold_until_copied(source.pipe, turn)
-    return by_thread
+        head = gl.where((piece * _PIECE >= low) & (piece * _PIECE < high), work.kv_head, C.kv_heads)
+        _copy_by_tma(C, source, source.pieces, turn, stage, (outer, token, head), piece)
+    for count in range(cuts):
+        at = gl.where(count == 0, cut_low, cut_high)
+        outer, token = _locate_piece(S, C, work, start, entries, at)
+        offset = outer * source.strides[0] + token * source.strides[1] + work.kv_head.to(gl.int64) * source.strides[2]
+        bounds = low - at * _PIECE, high - at * _PIECE
+        for span in gl.static_range(len(source.buffers)):
+            _copy_by_thread(C, source, span, stage, source.cache + offset, bounds, at, COLUMNS)
+        hold_until_copied(source.pipe, turn)
+        # Without this fence, Triton puts one before every copy by TMA, where it waits for the page lookups.
+        fence_async_shared()
+    for edges in gl.static_range(3):
+        expect_bytes(source.pipe, turn, (C.tile.block_n - edges * _PIECE) * KEY_BYTES, cuts == edges)
 
 
 @gluon.jit
@@ -200,6 +210,4 @@ def load_block(
             outer, token = _locate_piece(S, C, work, start, entries, run * (C.tile.tma_keys // _PIECE))
             _copy_by_tma(C, source, source.runs, turn, stage, (outer, token, work.kv_head), run)
     else:
-        by_thread = _load_edge(S, C, source, COLUMNS, work, (start, entries, seen_from), turn, stage)
-        for edges in gl.static_range(3):
-            expect_bytes(source.pipe, turn, (C.tile.block_n - edges * _PIECE) * KEY_BYTES, by_thread == edges)
+        _load_edge(S, C, source, COLUMNS, KEY_BYTES, work, (start, entries, seen_from), turn, stage)
