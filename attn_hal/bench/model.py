@@ -111,10 +111,12 @@ def _layers(config: _Config, ranks: int, page: int) -> list[Workload]:
         dim, rest = divmod(config.size("hidden_size"), heads)
         if rest:
             raise ValueError(f"it has no head_dim, and its {heads} heads don't divide its hidden_size")
+    softcap = config.get("attn_logit_softcapping", 0.0)
+    if not 0 <= softcap <= _LARGEST:
+        raise ValueError(f"attn_logit_softcapping is {json.dumps(softcap)}, expected a number from 0 to {_LARGEST}")
     full = replace(
         plain, kv_heads=_per_rank("KV heads", kv_heads, ranks, replicated=True), dim=dim,
-        dim_v=config.size("v_head_dim", dim), softcap=config.get("attn_logit_softcapping", 0.0),
-        sinks=config.family == "gpt_oss",
+        dim_v=config.size("v_head_dim", dim), softcap=softcap, sinks=config.family == "gpt_oss",
     )  # fmt: skip
     window = config.size("sliding_window", 0, least=0) if config.get("use_sliding_window", True) else 0
     kinds = config.get("layer_types", ["full_attention", "sliding_attention"])

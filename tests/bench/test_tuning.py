@@ -67,6 +67,7 @@ def test_a_models_layers_on_one_rank(tmp_path, config, ranks, layers):
         (SMALL, 3, "4 heads can't be shared out among 3"),
         (SMALL | {"num_key_value_heads": 3}, 1, "don't divide"),
         (SMALL | {"head_dim": "64"}, 1, 'head_dim is "64"'),
+        (SMALL | {"attn_logit_softcapping": math.nan}, 1, "attn_logit_softcapping is NaN"),
         (SMALL | {"use_sliding_window": "false", "sliding_window": 8}, 1, "use_sliding_window is"),
     ],
 )
