@@ -49,7 +49,7 @@ def _captured(call):
 
 
 @pytest.mark.parametrize("name", EDGES)
-@pytest.mark.parametrize("provider", [*_ON_GPU, "ipex"])
+@pytest.mark.parametrize("provider", [*_ON_GPU, pytest.param("flashinfer", marks=pytest.mark.gpu), "ipex"])
 def test_edges(provider, name, pytestconfig):
     status, detail = judge(Case(name, "edges", EDGES[name]), provider, _usable(pytestconfig, provider))
     assert status != "WRONG", detail
