@@ -35,27 +35,28 @@ def _blocks(x: Inputs) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def vllm(x: Inputs) -> Call:
-    """It reads a cache of its own, packed for AMX beforehand, and writes into an output made beforehand."""
+    """It reads a cache of its own, packed for AMX beforehand."""
     w, ops = x.workload, torch.ops._C
     if x.v is None or w.dim != w.dim_v or w.dim not in HEAD_SIZES or x.q.dtype != torch.bfloat16:
         raise NotApplicable("takes only a bf16 q and heads of one size, a multiple of 32, and has no MLA")
+    if w.fp8:
+        raise NotApplicable("is about 5% from the exact answer on an FP8 cache, which is too far to judge others by")
     table, ours, theirs = _blocks(x)
-    stored, kind = (torch.uint8, "fp8_e4m3") if w.fp8 else (torch.bfloat16, "auto")
-    k, v = torch.zeros(int(table.max()) + 1, w.kv_heads, 2 * BLOCK, w.dim, dtype=stored).chunk(2, dim=2)
-    tokens = (each.flatten(0, -3).bfloat16()[ours] for each in (x.k, x.v))
-    ops.cpu_attn_reshape_and_cache(*tokens, k, v, theirs, "amx", 1.0, 1.0, kind)
+    k, v = torch.zeros(int(table.max()) + 1, w.kv_heads, 2 * BLOCK, w.dim, dtype=x.k.dtype).chunk(2, dim=2)
+    tokens = (each.flatten(0, -3)[ours] for each in (x.k, x.v))
+    ops.cpu_attn_reshape_and_cache(*tokens, k, v, theirs, "amx")
     window = w.window + 1 if w.window >= 0 else -1
     plan = ops.get_scheduler_metadata(
         w.batch, w.heads, w.kv_heads, w.dim, x.kv_lengths, x.q.dtype, x.cu_seqlens_q, w.causal, window, "amx",
         True, None,  # enable_kv_split, dynamic_causal
     )  # fmt: skip
-    out = torch.empty_like(x.q)
 
     def call() -> Tensor:
+        out = torch.empty_like(x.q)
         ops.cpu_attention_with_kv_cache(
             x.q, k, v, out, x.cu_seqlens_q, x.kv_lengths, x.scale, w.causal,
             None, window, table, float(w.softcap), plan, x.sinks,  # the first is alibi_slopes
-            None, 1.0, 1.0, kind,  # dynamic_causal, k_scale, v_scale
+            None,  # dynamic_causal
         )  # fmt: skip
         return out
 

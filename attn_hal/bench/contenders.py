@@ -1,5 +1,6 @@
 """Who can be timed: our providers, and the baselines that come with torch."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,15 +80,11 @@ def provider(name: str, batch_invariant: bool | None = None) -> Contender:
     def bind(inputs: Inputs) -> Call:
         call = our_call(inputs)
         with use(name, batch_invariant=batch_invariant, ordinary_inputs=True):
-            explanation = explain(call)
+            explanation, overrides = explain(call), contextvars.copy_context()
         if explanation.provider is None:
             raise NotApplicable("; ".join(explanation.refusals[name]))
-
-        def named_call() -> Any:
-            with use(name, batch_invariant=batch_invariant, ordinary_inputs=True):
-                return call()
-
-        return named_call
+        # A program enters `use` once, so that stays out of the timing.
+        return functools.partial(overrides.run, call)
 
     return Contender(name, bind, peer=False, capturable=name != "torch")
 

@@ -77,9 +77,11 @@ def bench(
             names = split_names(providers or ()) or usable_providers(where)
             require_known("--providers", tuple(names), registry.default_order())
             batch_invariant = batch_invariant or current.get().batch_invariant
-            # benchmarks/peers.py runs this command with its peers as the context's object.
+            # The scripts in benchmarks/ run this command with their peers as the context's object.
             peers = context.obj if isinstance(context.obj, list) else []
-            contenders = [*(provider(name, batch_invariant) for name in names), *peers, *baselines(where)]
+            # SDPA empties a CPU's caches for whoever runs next, which would not be each of the others equally often.
+            others = peers if peers and where.type == "cpu" else [*peers, *baselines(where)]
+            contenders = [*(provider(name, batch_invariant) for name in names), *others]
             report = _run(list(workloads.values()), contenders, where, batch_invariant, repeats, save)
         if as_json:
             typer.echo(report.to_json())
