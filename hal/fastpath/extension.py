@@ -12,7 +12,7 @@ import torch
 from attn_hal.hal.settings import settings
 from attn_hal.hal.torch_symbols import torch_symbol
 
-_INTERFACE = 4
+_INTERFACE = 5
 _REBUILD = "reinstall attn-hal with a C++17 compiler and Python's headers"
 # Just past Python's own header, or after the flag of a MaybeOwned.
 _HANDLE_OFFSETS = (object.__basicsize__, object.__basicsize__ + 8)

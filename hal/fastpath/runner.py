@@ -1,6 +1,7 @@
-"""Kernels that allocate their results and launch CUDA functions, with no Python in between."""
+"""Kernels that allocate their results and launch CUDA functions or call a C one, with no Python in between."""
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,4 +40,18 @@ def runner(
     if (loaded := extension()) is None:
         return in_python
     kernel: Kernel = loaded.Runner(in_python, _device(device_index, launch_kernel), operands, results, launches)
+    return kernel
+
+
+def host_runner(
+    in_python: Kernel, function: int, operands: Sequence[Operand], results: Sequence[int], parameters: bytes
+) -> Kernel:
+    """The same for a C function on the CPU, which takes the address of `parameters` and returns 0 for success.
+
+    Those begin with room for the operands' addresses, and then for torch's number of threads.
+    """
+    if (loaded := extension()) is None:
+        return in_python
+    launch = struct.pack(LAUNCH_HEADER, *[0] * 10, function, 0, 0) + parameters
+    kernel: Kernel = loaded.Runner(in_python, (None, None, torch.get_num_threads, 0), operands, results, [launch])
     return kernel

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import attn_hal
 
-_ON_THE_WAY = {"dispatch", "refuse_tracers", "serve", "guarded", "<listcomp>"}
+_ON_THE_WAY = {"dispatch", "refuse_tracers", "active_tracer", "serve", "guarded", "<listcomp>"}
 
 
 def python_frames(run):

@@ -5,7 +5,7 @@ namespace attn_hal {
 namespace {
 
 // Raised with each change to what Python passes here, so that a stale build is not used.
-constexpr int kInterface = 4;
+constexpr int kInterface = 5;
 
 // Takes a function from a symbol's name to its address, the two offsets, two tensor types, and a tensor of each dtype.
 PyObject* connect(PyObject*, PyObject* given) {

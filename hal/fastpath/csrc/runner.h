@@ -1,4 +1,5 @@
-// A kernel that allocates its results and launches CUDA functions. hal/fastpath/runner.py says what it is made from.
+// A kernel that allocates its results and launches CUDA functions, or calls a C function on the CPU.
+// hal/fastpath/runner.py says what it is made from.
 #pragma once
 
 #include <algorithm>
@@ -25,8 +26,11 @@ class Runner {
   }
 
   Object run(PyObject* request) const {
-    if (!current_device_.is_none() && current_device_().integer() != device_index_.integer()) return in_python_(request);
-    void* const stream = reinterpret_cast<void*>(current_stream_(device_index_.get()).integer());
+    if (!current_device_.is_none() && current_device_().integer() != device_index_.integer())
+      return in_python_(request);
+    // On the CPU, the number of threads stands in for the stream.
+    const Object where = on_host() ? current_stream_() : current_stream_(device_index_.get());
+    void* const stream = reinterpret_cast<void*>(where.integer());
     Tensors tensors;
     // These kernels write only their results, so after a failure Python can start again, and word the error.
     if (!borrow_fields(request, tensors) || !allocate_and_launch(tensors, stream)) return in_python_(request);
@@ -79,6 +83,8 @@ class Runner {
     std::vector<char> parameters;
   };
 
+  bool on_host() const { return !launch_kernel_; }
+
   static Operand parse_operand(const Object& given) {
     Operand operand;
     if (PyLong_Check(given.get())) {
@@ -97,7 +103,7 @@ class Runner {
 
   Launch parse_launch(const Object& given) const {
     const std::string_view bytes = given.bytes();
-    if (bytes.size() < sizeof(Header) + operands_.size() * sizeof(void*) ||
+    if (bytes.size() < sizeof(Header) + (operands_.size() + on_host()) * sizeof(void*) ||
         bytes.size() > sizeof(Header) + kMaxParameterBytes) {
       raise(PyExc_ValueError, "not a launch on these operands");
     }
@@ -151,6 +157,10 @@ class Runner {
     header.config.stream = stream;
     std::memcpy(parameters, launch.parameters.data(), size);
     std::memcpy(parameters, addresses, operands_.size() * sizeof(void*));
+    if (on_host()) {
+      std::memcpy(parameters + operands_.size() * sizeof(void*), &stream, sizeof stream);
+      return !reinterpret_cast<int64_t (*)(const void*)>(header.function)(parameters);
+    }
     if (header.interior_at) {
       const uintptr_t interior = reinterpret_cast<uintptr_t>(addresses[operands_.size() - 1]) + header.interior_offset;
       std::memcpy(parameters + header.interior_at, &interior, sizeof interior);
