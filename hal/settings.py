@@ -10,7 +10,7 @@ import torch
 
 from attn_hal.detect import KINDS, DeviceInfo, probe
 
-CPU_ISAS = ("amx", "avx512", "avx2", "generic")
+CPU_ISAS = ("amx", "avx512", "avx2", "neon", "generic")
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 

@@ -14,7 +14,7 @@ ADDRESSED = (
 )
 MERGE_ADDRESSED = ("v_a", "s_a", "v_b", "s_b", "v_merged", "s_merged")
 
-ISAS = ("generic", "avx2", "avx512", "amx")
+ISAS = ("generic", "neon", "avx2", "avx512", "amx")
 FORMATS = {
     torch.bfloat16: 0,
     torch.float16: 1,
@@ -48,8 +48,8 @@ class Pool(ctypes.Structure):
 
 class Call(ctypes.Structure):
     _fields_ = (
-        ("threads", ctypes.c_int64),
         *_each(ctypes.c_void_p, "out", "lse", "max_logits", *ADDRESSED),
+        ("threads", ctypes.c_int64),
         ("pool", Pool),
         *_each(ctypes.c_int64, "isa", "q_format", "kv_format", "out_format", "sinks_format"),
         *_strides_of("q", "k", "v", "qv", "out", "lse", "indices", "q_descale", "k_descale", "v_descale"),
@@ -58,6 +58,7 @@ class Call(ctypes.Structure):
         *_each(ctypes.c_int64, "batch", "heads", "kv_heads", "dim", "dim_qv", "dim_v", "queries", "cache_rows"),
         *_each(ctypes.c_int64, "capacity", "uniform_length", "pages", "page_size", "table_stride", "topk"),
         *_each(ctypes.c_int64, "window_left", "window_right", "chunk", "v_in_k", "sinks_in_lse", "invariant"),
+        ("shares_prefixes", ctypes.c_int64),
         *_each(ctypes.c_double, "scale", "softcap", "empty_lse", "lse_unit"),
     )
 
@@ -116,6 +117,6 @@ class GatherCall(ctypes.Structure):
     )
 
 
-_VERSION = 4
+_VERSION = 5
 # What `attn_hal_abi` returns from a build that agrees with this file.
 FINGERPRINT = _VERSION << 32 | ctypes.sizeof(Call) << 16 | ctypes.sizeof(MergeCall)

@@ -11,6 +11,7 @@ from torch import Tensor
 from attn_hal.fallbacks.native import abi
 from attn_hal.fallbacks.native.library import Library
 from attn_hal.fallbacks.reference.append import apply_append
+from attn_hal.hal.fastpath.runner import host_runner
 from attn_hal.hal.indices import check_indices
 from attn_hal.hal.ops import Feature, Op, Request, Signature
 from attn_hal.hal.provider import Kernel, Planner
@@ -18,13 +19,14 @@ from attn_hal.hal.provider import Kernel, Planner
 OUT_OF_MEMORY = "the native kernels could not allocate their scratch memory"
 # FlashMLA's V is the start of K.
 _MLA_STAND_INS = {"v": "k", "v_descale": "k_descale"}
-_encode_addresses = struct.Struct(f"q{3 + len(abi.ADDRESSED)}P").pack
+_encode_addresses = struct.Struct(f"{3 + len(abi.ADDRESSED)}Pq").pack
 
 
 class AttentionPlanner(Planner):
     def __init__(self, library: Library, signature: Signature) -> None:
         self._library, self._features = library, signature.features
         self._invariant = signature.single_split or Feature.BATCH_INVARIANT in signature.features
+        self._shares_prefixes = signature.shares_prefixes is not False
 
     def plan(self, request: Request) -> Kernel:
         return self._plan_attention(request) if request.v_new is None else self._plan_append()
@@ -42,23 +44,27 @@ class AttentionPlanner(Planner):
 
     def _plan_attention(self, request: Request) -> Kernel:
         stand_ins = _MLA_STAND_INS if request.v is None else {}
-        tensors_of = itemgetter(*(Request._fields.index(stand_ins.get(name, name)) for name in abi.ADDRESSED))
-        call = self._describe(request, dict(zip(abi.ADDRESSED, tensors_of(request), strict=True)))
-        geometry = bytes(call)[abi.Call.pool.offset :]
-        attend, empty, cpu = self._library.attend, torch.empty, request.query.device
-        out_shape, out_dtype, lse_shape = request.out_shape, request.out_dtype, request.lse_shape
-        has_out, has_lse, has_logits = request.out is not None, request.return_lse, request.op is Op.SPARSE_PREFILL
+        fields = [Request._fields.index(stand_ins.get(name, name)) for name in abi.ADDRESSED]
+        tensors_of = itemgetter(*fields)
+        call = bytes(self._describe(request, dict(zip(abi.ADDRESSED, tensors_of(request), strict=True))))
+        attend, geometry = self._library.attend, call[abi.Call.pool.offset :]
+        has_lse, has_logits = request.return_lse, request.op is Op.SPARSE_PREFILL
 
         def kernel(request: Request) -> tuple[Any, ...]:
-            out = request.new_out() if has_out else empty(out_shape, dtype=out_dtype, device=cpu)
-            lse = empty(lse_shape, dtype=torch.float32, device=cpu) if has_lse else None
-            max_logits = request.new_lse() if has_logits else None
+            out = request.new_out()
+            lse, max_logits = (request.new_lse() if wanted else None for wanted in (has_lse, has_logits))
             addresses = [0 if t is None else t.data_ptr() for t in (out, lse, max_logits, *tensors_of(request))]
-            if status := attend(_encode_addresses(torch.get_num_threads(), *addresses) + geometry):
+            if status := attend(_encode_addresses(*addresses, torch.get_num_threads()) + geometry):
                 _fail(request, status)
             return (out, max_logits, lse) if has_logits else (out, lse)
 
-        return kernel
+        if self._library.attend_address is None:
+            return kernel
+        given = request.out is not None and request.has_plain_out
+        out = Request._fields.index("out") if given else (request.out_shape, request.out_dtype)
+        lse = request.lse_shape, torch.float32
+        operands = out, lse if has_lse else None, lse if has_logits else None, *fields
+        return host_runner(kernel, self._library.attend_address, operands, (0, 2, 1) if has_logits else (0, 1), call)
 
     def _describe(self, request: Request, tensors: dict[str, Tensor | None]) -> abi.Call:
         """Everything but the addresses."""
@@ -89,6 +95,7 @@ class AttentionPlanner(Planner):
             sinks_in_lse=request.sinks_in_lse,
             empty_lse=request.empty_lse,
             invariant=self._invariant,
+            shares_prefixes=self._shares_prefixes,
             scale=request.scale,
             softcap=request.softcap,
             lse_unit=math.log2(math.e) if request.log2_lse else 1,

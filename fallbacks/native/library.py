@@ -25,6 +25,7 @@ class Library:
     logits: Callable[[Any], int]
     topk: Callable[[Any], int]
     gather: Callable[[Any], int]
+    attend_address: int | None = None  # For the fast path.
 
 
 @functools.cache
@@ -46,4 +47,4 @@ def load(path: Path, isa_cap: str | None) -> Library | str:
     # torch exports the first from 2.10. Before that, its OpenMP runtime serves.
     pool = abi.Pool(torch_symbol("torch_parallel_for"), torch_symbol("GOMP_parallel"))
     sparse = library.attn_hal_logits, library.attn_hal_topk, library.attn_hal_gather
-    return Library(isa, pool, attend, merge_states, *sparse)
+    return Library(isa, pool, attend, merge_states, *sparse, ctypes.cast(attend, ctypes.c_void_p).value)

@@ -1,4 +1,4 @@
-"""The C++ that allocates results and launches CUDA kernels."""
+"""The C++ that allocates results and launches kernels."""
 
 import ctypes
 import struct
@@ -15,7 +15,7 @@ from tests.fastpath.watching import python_frames
 from tests.safety.kernels import assert_same_bits, served
 
 _CONFIG = struct.Struct("7IPPI4x")
-_ON_THE_GPU = {
+_REPEATED = {
     "decode": DECODE,
     "4-D q": replace(DECODE, packed_q=False),
     "into out": replace(DECODE, out=True),
@@ -72,11 +72,11 @@ def test_python_takes_over_a_launch_that_the_driver_refuses(extension):
     assert _runner(extension, Driver(status=201))(Request(torch.zeros(4), None, None)) == "python"
 
 
-@pytest.mark.parametrize("name", _ON_THE_GPU)
-def test_a_repeated_call_reaches_the_gpu_without_python(extension, gpu_target, name):
-    calls = [served(replace(_ON_THE_GPU[name], seed=seed).build("cuda")) for seed in range(3)]
-    if gpu_target.provider != "triton" or torch.version.hip:
-        pytest.skip("only our own kernels on NVIDIA are launched from C++")
+@pytest.mark.parametrize("name", _REPEATED)
+def test_a_repeated_call_reaches_its_kernel_without_python(extension, fast_target, name):
+    if fast_target.provider not in ("triton", "native") or (fast_target.device == "cuda" and torch.version.hip):
+        pytest.skip("only our own kernels, on NVIDIA or the CPU, are launched from C++")
+    calls = [served(replace(_REPEATED[name], seed=seed).build(fast_target.device)) for seed in range(3)]
     first = [each.clone() for each in verify(calls[0])]
     verify(calls[1])
     results, frames = python_frames(calls[2].run)

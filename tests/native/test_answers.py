@@ -36,6 +36,15 @@ SCHEDULED = {
     "mla-200-heads": replace(LATENT, q_lens=(1,), k_lens=(2100,), heads=200, cache_dtype=FP8),
     "qv-two-descales": replace(ABSORBED, k_lens=(1100, 1, 3), heads=2, cache_dtype=FP8, descales="qkv"),
     "qv-few-heads": replace(ABSORBED, k_lens=(1100, 1, 3), heads=3),
+    "prefix-by-keys": replace(LONG, k_lens=(3000, 2900, 3100), prefixes=((0, 2800),) * 3),
+    "prefixes-by-rows": replace(
+        LONG,
+        q_lens=(1, 5, 16) * 9,
+        k_lens=(1100,) * 27,
+        prefixes=((0, 1024), (0, 512)) * 13 + ((1, 0),),
+        dim=32,
+        sinks=torch.float32,
+    ),
     "sparse-decode": replace(SPARSE_DECODE, batch=1, heads=5, topk=1000, pages=20, sinks=True),
     "sparse-prefill": replace(SPARSE_PREFILL, batch=1, heads=20, topk=1000, pages=20),
 }

@@ -40,7 +40,9 @@ def test_a_build_from_other_sources_is_refused(built, monkeypatch):
 
 def test_the_cap_never_raises_the_choice(built):
     chosen = [library.load(LIBRARY, cap).isa for cap in abi.ISAS]
-    assert chosen == [min(cap, built.isa, key=abi.ISAS.index) for cap in abi.ISAS]
+    on_x86 = platform.machine() == "x86_64"
+    caps = ["generic" if cap == "neon" and on_x86 else cap for cap in abi.ISAS]
+    assert chosen == [min(cap, built.isa, key=abi.ISAS.index) for cap in caps]
 
 
 def test_the_environment_sets_the_cap(built):

@@ -6,10 +6,10 @@
 namespace attn_hal {
 
 // Raise it with any change to this file or to sparse_calls.h, so that a stale build is refused.
-constexpr int64_t kAbiVersion = 4;
+constexpr int64_t kAbiVersion = 5;
 
 enum class Format : int64_t { bf16, f16, f32, e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, packed656 };
-enum class Isa : int64_t { generic, avx2, avx512, amx };
+enum class Isa : int64_t { generic, neon, avx2, avx512, amx };
 enum class Status : int64_t { ok, bad_index, out_of_memory };
 
 // In bytes. In a paged cache `batch` steps over pages. An axis that a tensor lacks has a stride of 0.
@@ -27,12 +27,12 @@ struct Pool {
 
 struct Call {
   // These change from call to call. An absent tensor is null, and so may an empty one be.
-  int64_t threads;
   char *out, *lse, *max_logits;
   const char *q, *k, *v, *qv, *q_descale, *k_descale, *v_descale, *sinks;
   const int32_t *page_table, *seqused_k, *cu_seqlens_q, *cu_seqlens_k, *seqused_q, *cache_batch_idx, *cache_leftpad;
   const int32_t *indices, *topk_length;
   const char *alibi_slopes, *mm_prefix_range;
+  int64_t threads;
 
   // These are fixed by the call's geometry.
   Pool pool;
@@ -55,6 +55,7 @@ struct Call {
   int64_t v_in_k;  // V is the first columns of K.
   int64_t sinks_in_lse;
   int64_t invariant;  // A row's bits depend only on its query and the keys that it sees.
+  int64_t shares_prefixes;
   double scale, softcap, empty_lse;
   double lse_unit;  // 1, or log2(e) for base 2.
 

@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
+#elif defined(ATTN_HAL_ARM_BF16)
+#include <sys/auxv.h>
 #endif
 
 namespace attn_hal {
@@ -79,6 +81,19 @@ const Engine& choose_engine(Isa isa, [[maybe_unused]] Format result) {
   if (result == Format::bf16 && cpu().avx512_bf16) return isa == Isa::amx ? kAmxEngine : kAvx512Bf16Engine;
 #endif
   return kAvx512Engine;
+}
+
+#elif defined(ATTN_HAL_ARM)
+
+Isa best_isa(Isa cap) { return std::min(cap, Isa::neon); }
+
+// Every aarch64 CPU has NEON, so the generic engine uses it too.
+const Engine& choose_engine([[maybe_unused]] Isa isa, [[maybe_unused]] Format result) {
+#ifdef ATTN_HAL_ARM_BF16
+  constexpr unsigned long kHasBf16 = 1 << 14;
+  if (isa == Isa::neon && result == Format::bf16 && getauxval(AT_HWCAP2) & kHasBf16) return kNeonBf16Engine;
+#endif
+  return kGenericEngine;
 }
 
 #else

@@ -7,6 +7,8 @@
 
 #include "call.h"
 #include "engine.h"
+#include "prefixes.h"
+#include "queue.h"
 #include "runtime.h"
 #include "schedule.h"
 #include "sequences.h"
@@ -14,7 +16,6 @@
 namespace attn_hal {
 namespace {
 
-constexpr int64_t kKeptPartialBytes = 64 << 20;
 constexpr int64_t kMergeValuesPerTask = 1 << 15;
 
 void blank_queries(const Call& call, int64_t batch, Span queries) {
@@ -39,37 +40,33 @@ void blank_unused_queries(const Call& call, const std::vector<Sequence>& sequenc
   }
 }
 
-// Combines follow the tasks in one queue. So whatever a combine waits for is already running on another thread.
+// A thread turns to the combines once every task is taken. So whatever a combine waits for is already running.
 void run(const Call& call, const Schedule& schedule) {
   const Engine& engine = choose_engine(call.isa, call.out_format);
-  const int64_t tasks = schedule.tasks.size(), items = tasks + schedule.combines.size();
-  const int64_t workers = std::min(call.threads, tasks);
+  const int64_t workers = std::min<int64_t>(call.threads, schedule.tasks.size());
   const int64_t workspace_bytes = round_up(engine.workspace_bytes(call, schedule), 4096);
   thread_local Scratch workspace_memory, partial_memory;
   char* const workspaces = workspace_memory.reserve(workers * workspace_bytes);
-  char* const partials = partial_memory.reserve(schedule.partial_bytes);
-  std::vector<std::atomic<int64_t>> splits_done(schedule.split_groups);
-  std::atomic<int64_t> next{0};
+  char* const partials = partial_memory.reserve(schedule.records * record_bytes(call));
+  Queue queue(schedule, workers);
   run_workers(call.pool, workers, [&](int64_t worker) {
-    for (int64_t item; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) {
-      if (item < tasks) {
-        const Task& task = schedule.tasks[item];
-        engine.attend(call, schedule, task, workspaces + worker * workspace_bytes, partials);
-        if (task.split_group >= 0) splits_done[task.split_group].fetch_add(1, std::memory_order_release);
-      } else {
-        const Combine& combine = schedule.combines[item - tasks];
-        wait_until_reaches(splits_done[combine.split_group], combine.splits);
-        engine.combine(call, combine, partials);
+    engine.attend(call, schedule, queue, workspaces + worker * workspace_bytes, partials);
+    while (const Combine* const combine = queue.take_combine()) {
+      for (int64_t source = combine->sources.begin; source < combine->sources.end; ++source) {
+        const int64_t split = schedule.sources[source].split;
+        wait_until_reaches(queue.tasks_done(split), schedule.splits[split].tasks);
       }
+      engine.combine(call, schedule, *combine, partials);
     }
   });
-  partial_memory.release_if_above(kKeptPartialBytes);
+  partial_memory.release_if_above(kMaxPartialBytes);
 }
 
 Status attend(const Call& call) {
   std::vector<Sequence> sequences;
   if (!read_sequences(call, sequences)) return Status::bad_index;
-  const Schedule schedule = make_schedule(call, sequences);
+  const std::vector<Prefix> prefixes = find_prefixes(call, sequences);
+  const Schedule schedule = make_schedule(call, sequences, prefixes);
   if (!schedule.tasks.empty()) run(call, schedule);
   blank_unused_queries(call, sequences);
   return Status::ok;

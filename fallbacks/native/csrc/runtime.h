@@ -29,6 +29,13 @@ class FloatMode {
 
  private:
   const unsigned saved_ = _mm_getcsr();
+#elif defined(ATTN_HAL_ARM)  // Subnormals cost nothing here.
+ public:
+  FloatMode() { __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, xzr" : "=r"(saved_) : : "memory"); }
+  ~FloatMode() { __asm__ volatile("msr fpcr, %0" : : "r"(saved_) : "memory"); }
+
+ private:
+  uint64_t saved_;
 #endif
 };
 

@@ -24,11 +24,13 @@ bool read_queries(const Call& call, Sequence& sequence) {
 bool pages_exist(const Call& call, const Sequence& sequence) {
   const int64_t first = sequence.first_key + visible_keys(call, sequence, 0).begin;
   const int64_t end = ceil_div(sequence.first_key + sequence.keys, call.page_size);
-  uint32_t highest = 0;  // Unsigned, so that a negative number is too high.
+  const int32_t last_page = std::min<int64_t>(call.pages - 1, INT32_MAX);
+  uint32_t signs = 0;  // With no branch, this is done on vectors.
   for (int64_t entry = first / call.page_size; entry < end; ++entry) {
-    highest = std::max(highest, static_cast<uint32_t>(sequence.lookup[entry]));
+    const uint32_t page = sequence.lookup[entry];
+    signs |= page | (last_page - page);
   }
-  return highest <= INT32_MAX && highest < call.pages;
+  return signs <= INT32_MAX && call.pages > 0;
 }
 
 bool read_keys(const Call& call, Sequence& sequence) {

@@ -23,7 +23,8 @@ struct Sequence {
   int64_t padding;  // Query rows after the used ones.
   int64_t first_key, keys;
   int64_t cache_row;
-  const int32_t* lookup;  // Its row of the page table, or its indices.
+  const int32_t* lookup;    // Its row of the page table, or its indices.
+  int64_t shared_keys = 0;  // The leading keys that it reads together with other sequences.
 };
 
 // False if a length, offset or page number is out of range. After true, no kernel need check anything.

@@ -18,6 +18,9 @@ struct Tiles {
 };
 
 struct Multiplier : Tiles {
+  // Whether one deep product gives the bits of several shallow ones that add to its result in turn.
+  static constexpr bool kAddsInOrder = true;
+
   explicit Multiplier(int64_t rows) : Tiles(rows, 6) {}
 
   static void multiply(const Product& product, Panels panels, Lookahead& lookahead) {

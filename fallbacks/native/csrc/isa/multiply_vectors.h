@@ -4,6 +4,8 @@
 #include "../kernel/vector_product.h"
 
 struct Multiplier {
+  static constexpr bool kAddsInOrder = false;
+
   explicit Multiplier(int64_t /*rows*/) {}
 
   static void multiply(const Product& product, Panels right, Lookahead& lookahead) {

@@ -29,10 +29,10 @@ ATTN_HAL_INLINE void load_value_word(Format /*bf16*/, const char* const* tokens,
   pair[1] = (Floats)_mm512_unpackhi_epi16(even, odd);
 }
 
-ATTN_HAL_INLINE void restore_columns(Format /*bf16*/, float* sums) {
-  const __m512i first = load<__m512i>(sums), second = load<__m512i>(sums + kLanes);
-  store(sums, _mm512_permutex2var_epi64(first, _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), second));
-  store(sums + kLanes, _mm512_permutex2var_epi64(first, _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15), second));
+ATTN_HAL_INLINE void store_columns(Format /*bf16*/, const Floats* pair, Format /*bf16*/, char* to, int64_t count) {
+  const __m512i rounded = (__m512i)round_to_bf16(pair[0], pair[1]);
+  const __m512i columns = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), rounded);
+  count >= kStep ? store(to, columns) : _mm512_mask_storeu_epi16(to, (1u << count) - 1, columns);
 }
 
 // Within 4e-6, which is for the LSE's sake: p itself is rounded to bfloat16.

@@ -1,12 +1,7 @@
 // What the vector extension can't say well, for four lanes on any CPU.
 #pragma once
 
-constexpr int kLanes = 4;
-#ifdef __aarch64__
-constexpr int kRegisters = 32;
-#else
-constexpr int kRegisters = 16;
-#endif
+constexpr int kLanes = 4, kRegisters = 16;
 
 #include "vector_types.h"
 

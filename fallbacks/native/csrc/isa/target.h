@@ -18,6 +18,8 @@
 
 #ifdef ATTN_HAL_X86
 #include <immintrin.h>
+#elif defined(ATTN_HAL_ARM)
+#include <arm_neon.h>
 #endif
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>

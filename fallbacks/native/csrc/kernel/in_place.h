@@ -1,6 +1,7 @@
 // The two products for a few rows, as in decode: panels would cost more than they do, so they read the cache itself.
 #pragma once
 
+#include "panels.h"
 #include "product.h"
 #include "rows.h"
 #include "vector_product.h"
@@ -73,13 +74,19 @@ class InPlaceProducts {
  public:
   static constexpr bool kScoresByGroups = true;
 
-  // Its sums are grouped otherwise than those of panels, and only in a sparse call do all rows take the same products.
-  static bool serves(const Call& call) { return !call.invariant || call.sparse(); }
+  static bool serves(const Call&) { return true; }
 
-  InPlaceProducts(const Call& call, const Task&, const Workspace& workspace, Lookahead& lookahead)
-      : space_(workspace), lookahead_(lookahead), reader_(call, workspace, lookahead) {}
+  InPlaceProducts(const Call& call, const Task& task, const Workspace& workspace, Lookahead& lookahead)
+      : space_(workspace),
+        lookahead_(lookahead),
+        reader_(call, workspace, lookahead),
+        panels_(call, task, workspace, lookahead),
+        scores_on_panels_(call.invariant && !call.sparse()) {}
 
-  void take(const Tile& tile, int64_t head) { reader_.select(tile, head, 0, round_up(tile.count, kStep)); }
+  void take(const Tile& tile, int64_t head) {
+    if (scores_on_panels_) panels_.take(tile, head, /*with_values=*/false);
+    reader_.select(tile, head, 0, round_up(tile.count, kStep));
+  }
 
   auto span_product(const float* queries, int64_t rows, int64_t begin, int64_t count) {
     const RowList keys = reader_.keys();
@@ -90,6 +97,7 @@ class InPlaceProducts {
   }
 
   void score(const float* queries, int64_t rows, int64_t begin, int64_t count, bool two_parts) {
+    if (scores_on_panels_) return panels_.score(queries, rows, begin, count, two_parts);
     const bool both = space_.q_words > 0 && space_.qv_words > 0;
     if (space_.q_words > 0) multiply_keys(queries, rows, reader_.keys(), begin, count, space_.q_words, space_.scores);
     if (space_.qv_words > 0) {
@@ -123,4 +131,8 @@ class InPlaceProducts {
   const Workspace& space_;
   Lookahead& lookahead_;
   RowReader reader_;
+  PanelProducts panels_;
+  // A dot product groups its terms otherwise than a panel does, and an invariant row must get the same bits from
+  // either. Sparse rows all take the same products anyway.
+  const bool scores_on_panels_;
 };

@@ -62,13 +62,13 @@ inline void fill_logits(const LogitsCall& call, const LogitsTask& task, char* wo
   const auto operands = [&](int64_t query, int64_t head) {
     return memory + space.queries + (query * space.rows_per_query + head) * space.query_stride;
   };
+  Lookahead idle;
   for (int64_t query = 0; query < task.queries; ++query) {
     for (int64_t head = 0; head < call.heads; ++head) {
       const char* const from = call.q + call.q_strides.offset(task.sequence, task.first_query + query, head);
-      stage_query(Format::e4m3fn, from, call.dim, Format::bf16, operands(query, head));
+      stage_queries(Format::e4m3fn, {&from, 0, 1, call.dim, operands(query, head), 0}, Format::bf16, idle);
     }
   }
-  Lookahead idle;
   Multiplier multiplier(call.heads);
   for (int64_t first = task.first_key; first < task.end_key; first += kLogitsTileKeys) {
     const Span tile{first, std::min(first + kLogitsTileKeys, task.end_key)};

@@ -42,29 +42,31 @@ ATTN_HAL_INLINE void store_floats(Format format, char* to, Floats values, int64_
   if (count < kLanes) std::memcpy(to, padded, count * element_bytes(format));
 }
 
-ATTN_HAL_INLINE float lane_max(Floats values) {
-  float lanes[kLanes];
-  store(lanes, values);
+template <class Operation>
+ATTN_HAL_INLINE float fold_lanes(Floats values, const Operation& operation) {
+  Quad quads[kLanes / 4];
   ATTN_HAL_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
-  }
-  return lanes[0];
+  for (int i = 0; i < kLanes; i += 4) quads[i / 4] = Quad{values[i], values[i + 1], values[i + 2], values[i + 3]};
+  Quad all = quads[0];
+  ATTN_HAL_UNROLL
+  for (int i = 1; i < kLanes / 4; ++i) all = operation(all, quads[i]);
+  all = operation(all, Quad{all[2], all[3], all[0], all[1]});
+  return operation(all, Quad{all[1], all[0], all[3], all[2]})[0];
+}
+
+ATTN_HAL_INLINE float lane_max(Floats values) {
+  return fold_lanes(values, [](Quad a, Quad b) ATTN_HAL_INLINE_LAMBDA { return a > b ? a : b; });
 }
 
 ATTN_HAL_INLINE float lane_sum(Floats values) {
-  float lanes[kLanes];
-  store(lanes, values);
-  ATTN_HAL_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
-  }
-  return lanes[0];
+  return fold_lanes(values, [](Quad a, Quad b) ATTN_HAL_INLINE_LAMBDA { return a + b; });
 }
 
 // 2^x = whole * (1 + excess), to float32's precision, for x up to 64, where it stops. It is 0 from -127 down.
 struct PowerOfTwo {
   Floats whole, excess;
+
+  ATTN_HAL_INLINE Floats value() const { return whole * excess + whole; }
 };
 
 ATTN_HAL_INLINE PowerOfTwo power_of_two(Floats x) {

@@ -48,18 +48,13 @@ class PanelProducts {
   PanelProducts(const Call& call, const Task& task, const Workspace& workspace, Lookahead& lookahead)
       : space_(workspace), lookahead_(lookahead), reader_(call, workspace, lookahead), multiplier_(task.rows.count) {}
 
-  void take(const Tile& tile, int64_t head) {
+  void take(const Tile& tile, int64_t head, bool with_values = true) {
     for (int64_t key = 0; key < round_up(tile.count, kStep); key += kLanes) {
       reader_.select(tile, head, key, kLanes);
       float* const key_panel = space_.key_panels + key / kLanes * space_.key_panel_stride;
       if (space_.q_words > 0) transpose_keys(reader_.keys(), space_.q_words, key_panel);
-      const RowList values = reader_.values();
-      if (space_.qv_words > 0) transpose_keys(values, space_.qv_words, key_panel + space_.q_words * kLanes);
-      with_format(values, [&](auto format) {
-        spread_over_panels<decltype(format)::value>(values, space_.columns,
-                                                    space_.value_panels + key / kPerWord * kLanes,
-                                                    space_.value_panel_stride, lookahead_);
-      });
+      if (space_.qv_words > 0) transpose_keys(reader_.values(), space_.qv_words, key_panel + space_.q_words * kLanes);
+      if (with_values) spread_values(reader_.values(), space_.value_panels + key / kPerWord * kLanes);
     }
   }
 
@@ -89,6 +84,12 @@ class PanelProducts {
   void transpose_keys(const RowList& rows, int64_t words, float* panel) const {
     with_format(rows,
                 [&](auto format) { transpose_into_panel<decltype(format)::value>(rows, words, panel, lookahead_); });
+  }
+
+  void spread_values(const RowList& rows, float* panel) const {
+    with_format(rows, [&](auto format) {
+      spread_over_panels<decltype(format)::value>(rows, space_.columns, panel, space_.value_panel_stride, lookahead_);
+    });
   }
 
   const Workspace& space_;

@@ -88,16 +88,15 @@ inline void stage_rows(Format stored, const RowCopy& copy, Lookahead& lookahead)
   }
 }
 
-// A query's operands, in the order in which `load_step` gives those of keys in the format `keys`.
-inline void stage_query(Format stored, const char* from, int64_t dim, Format keys, float* to) {
-  if constexpr (kOperandFormat == Format::bf16) {
-    Lookahead idle;
-    return stage_rows(stored, {&from, 0, 1, dim, to, 0}, idle);
-  }
-  for (int64_t i = 0; i < dim; i += kStep) {
-    const char* const second = from + (i + kLanes) * element_bytes(stored);
-    store(to + i, load_floats(stored, from + i * element_bytes(stored), dim - i));
-    store(to + i + kLanes, i + kLanes < dim ? load_floats(stored, second, dim - i - kLanes) : Floats{});
-    reorder_depth(keys, to + i);
-  }
+// Queries' operands, in the order in which `load_step` gives those of keys in the format `keys`.
+inline void stage_queries(Format stored, const RowCopy& copy, Format keys, Lookahead& lookahead) {
+  if constexpr (kOperandFormat == Format::bf16) return stage_rows(stored, copy, lookahead);
+  for_each_row(copy, lookahead, [&](const char* from, int64_t dim, float* to) ATTN_HAL_INLINE_LAMBDA {
+    for (int64_t i = 0; i < dim; i += kStep) {
+      const char* const second = from + (i + kLanes) * element_bytes(stored);
+      store(to + i, load_floats(stored, from + i * element_bytes(stored), dim - i));
+      store(to + i + kLanes, i + kLanes < dim ? load_floats(stored, second, dim - i - kLanes) : Floats{});
+      reorder_depth(keys, to + i);
+    }
+  });
 }

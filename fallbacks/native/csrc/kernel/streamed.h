@@ -19,14 +19,17 @@ class StreamedProducts {
     lookahead.keeps_tiles_awake = true;
   }
 
+  ~StreamedProducts() { lookahead_.keeps_tiles_awake = false; }
+
   void take(const Tile& tile, int64_t head) {
     keys_ = {call_.kv_format, tile.k, head * call_.k_strides.head};
     values_ = {call_.kv_format, tile.v, head * call_.v_strides.head};
     query_panel_ = space_.query_panels + head * space_.depth * kLanes;
-    if (head == heads_transposed_) transpose_queries(heads_transposed_++);
+    head_ = head;
   }
 
-  void score(const float*, int64_t, int64_t begin, int64_t count, bool two_parts) {
+  void score(const float* queries, int64_t, int64_t begin, int64_t count, bool two_parts) {
+    if (head_ == heads_transposed_) transpose_queries(queries), ++heads_transposed_;
     alignas(kCacheLine) float by_key[2][kNarrowTileKeys * kLanes];
     add_scores(keys_, {begin, begin + count}, {0, space_.q_words}, by_key[0], false);
     add_scores(values_, {begin, begin + count}, {space_.q_words, space_.depth}, by_key[two_parts],
@@ -54,8 +57,7 @@ class StreamedProducts {
   static constexpr int64_t kKeyWords = 64, kKeyStride = padded_stride(kKeyWords);
   static constexpr int64_t kValueBytes = 128, kPanelStride = padded_stride(kNarrowTileKeys / kPerWord * kLanes);
 
-  void transpose_queries(int64_t head) const {
-    const float* const queries = space_.queries + head * rows_ * space_.query_stride;
+  void transpose_queries(const float* queries) const {
     for (int64_t word = 0; word < space_.depth; word += kLanes) {
       Floats block[kLanes] = {};
       for (int64_t row = 0; row < rows_; ++row) block[row] = load(queries + row * space_.query_stride + word);
@@ -139,8 +141,8 @@ class StreamedProducts {
     Bytes in_turns;  // Takes a byte from each half of a vector in turn.
     for (int i = 0; i < kVectorBytes; ++i) in_turns[i] = i / 2 + i % 2 * kStep;
     add_pieces<Stored>(product, tokens, [&](auto two, int64_t offset, Floats* pair) ATTN_HAL_INLINE_LAMBDA {
-      const __m512i both = _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(two[0] + offset)),
-                                              load<__m256i>(two[1] + offset), 1);
+      const __m512i both =
+          _mm512_inserti64x4(_mm512_castsi256_si512(load<__m256i>(two[0] + offset)), load<__m256i>(two[1] + offset), 1);
       widener.widen((Bytes)_mm512_permutexvar_epi8((__m512i)in_turns, both), pair);
     });
   }
@@ -172,8 +174,8 @@ class StreamedProducts {
     for (int64_t column = 0; column < columns; column += kStep) {
       float* const sums = product.result + first_column + column;
       const float* const panel = piece_ + column / kLanes * kPanelStride;
-      tile_load<0>(sums, product.result_stride);
-      tile_load<1>(sums + kLanes, product.result_stride);
+      product.accumulate ? tile_load<0>(sums, product.result_stride) : tile_zero<0>();
+      product.accumulate ? tile_load<1>(sums + kLanes, product.result_stride) : tile_zero<1>();
       for (int64_t word = 0; word < product.depth; word += kLanes) {
         tile_load<2>(product.left + word, product.left_stride);
         tile_load<5>(panel + word * kLanes, kLanes);
@@ -194,6 +196,6 @@ class StreamedProducts {
   const Tiles tiles_;
   RowList keys_{}, values_{};
   float* query_panel_ = nullptr;
-  int64_t heads_transposed_ = 0;
+  int64_t head_ = 0, heads_transposed_ = 0;
   alignas(kCacheLine) float piece_[std::max(kNarrowTileKeys * kKeyStride, kValueBytes / kLanes * kPanelStride)];
 };

@@ -6,17 +6,22 @@
 
 struct Tile {
   int64_t first_key, count;
-  bool starts_segment;
+  bool first, last;  // Of its task.
+  bool starts_segment, ends_segment;
   const char *k[kMaxTileKeys], *v[kMaxTileKeys];  // Of the task's first head.
 };
 
 class TileReader {
  public:
-  TileReader(const Call& call, const Task& task) : call_(call), task_(task), next_key_(task.keys.begin) {}
+  explicit TileReader(const Call& call) : call_(call) {}
+
+  void begin(const Task& task) { task_ = task, next_key_ = task.keys.begin; }
+
+  bool has_run_out() const { return next_key_ >= task_.keys.end; }
 
   // Its count is 0 once the keys have run out.
   void read(Tile& tile) {
-    tile.count = 0;
+    tile.first_key = tile.count = 0;
     tile.starts_segment = false;
     while (tile.count == 0 && next_key_ < task_.keys.end) {
       const Span keys = call_.invariant ? segment_from(next_key_, task_.keys) : task_.keys;
@@ -31,46 +36,50 @@ class TileReader {
     }
   }
 
-  void announce(const Tile& tile, Lookahead& lookahead, int64_t expected_cycles) const {
+  void announce(const Tile& tile, Lookahead& lookahead) const {
     if (tile.count == 0) return;
-    const auto part_of = [&](const char* const* tokens, const Strides& strides, int64_t dim) {
+    const auto bytes_of = [&](const char* token, const Strides& strides, int64_t dim) {
       const int64_t bytes = (task_.rows.heads - 1) * strides.head + row_bytes(call_.kv_format, dim);
       // Unless all rows lie alike within a cache line, assume the worst.
       const bool alike = (strides.batch | strides.token) % kCacheLine == 0;
-      const int64_t lead = reinterpret_cast<uintptr_t>(tokens[0]) % kCacheLine;
-      return Lookahead::Part{tokens, 0, bytes + (alike ? lead : kCacheLine - 1)};
+      return bytes + (alike ? static_cast<int64_t>(reinterpret_cast<uintptr_t>(token) % kCacheLine) : kCacheLine - 1);
     };
-    Lookahead::Part first = part_of(tile.v, call_.v_strides, call_.dim_v), second{};
-    if (call_.dim > 0) second = std::exchange(first, part_of(tile.k, call_.k_strides, call_.dim));
-    // MLA's K and V overlap or adjoin, and are then fetched as one.
-    const int64_t gap = reinterpret_cast<intptr_t>(tile.v[0]) - reinterpret_cast<intptr_t>(tile.k[0]);
-    if (call_.dim > 0 && -second.end <= gap && gap <= first.end && call_.k_strides.token == call_.v_strides.token &&
-        call_.k_strides.batch == call_.v_strides.batch) {
-      first = {tile.k, std::min<int64_t>(gap, 0), std::max(first.end, gap + second.end)};
-      second = {};
+    const int64_t v_bytes = bytes_of(tile.v[0], call_.v_strides, call_.dim_v);
+    if (call_.dim > 0) {
+      const int64_t k_bytes = bytes_of(tile.k[0], call_.k_strides, call_.dim);
+      // MLA's K and V overlap or adjoin, and are then fetched as one.
+      const int64_t gap = reinterpret_cast<intptr_t>(tile.v[0]) - reinterpret_cast<intptr_t>(tile.k[0]);
+      if (-v_bytes <= gap && gap <= k_bytes && call_.k_strides.token == call_.v_strides.token &&
+          call_.k_strides.batch == call_.v_strides.batch) {
+        return lookahead.add(tile.k, tile.count, std::min<int64_t>(gap, 0), std::max(k_bytes, gap + v_bytes));
+      }
+      lookahead.add(tile.k, tile.count, 0, k_bytes);
     }
-    lookahead.start(first, second, round_up(tile.count, kStep), expected_cycles);
+    lookahead.add(tile.v, tile.count, 0, v_bytes);
   }
 
  private:
-  ATTN_HAL_INLINE void add(Tile& tile, int64_t page, int64_t slot) const {
-    tile.k[tile.count] = call_.k + call_.k_strides.offset(page, slot, task_.rows.first_head);
-    tile.v[tile.count++] = call_.v + call_.v_strides.offset(page, slot, task_.rows.first_head);
+  // Consecutive slots of one page.
+  ATTN_HAL_INLINE void add(Tile& tile, int64_t page, int64_t slot, int64_t slots = 1) const {
+    const char* k = call_.k + call_.k_strides.offset(page, slot, task_.rows.first_head);
+    const char* v = call_.v + call_.v_strides.offset(page, slot, task_.rows.first_head);
+    const int64_t k_step = call_.k_strides.token, v_step = call_.v_strides.token, first = tile.count;
+    for (int64_t i = 0; i < slots; ++i) tile.k[first + i] = k + i * k_step, tile.v[first + i] = v + i * v_step;
+    tile.count = first + slots;
   }
 
   void read_consecutive(Tile& tile, int64_t end) {
     const Sequence& sequence = *task_.rows.sequence;
-    // An invariant call's tiles begin at multiples of their size, wherever the task's keys begin.
-    const int64_t lead = call_.invariant ? next_key_ % task_.tile_keys : 0, first = sequence.first_key + next_key_;
+    // An invariant call's tiles begin at whole steps, wherever the task's keys begin.
+    const int64_t lead = call_.invariant ? next_key_ % kInvariantStepKeys : 0, first = sequence.first_key + next_key_;
     tile.first_key -= lead;
     tile.count = lead;
     const int64_t count = std::min(task_.tile_keys, end - tile.first_key);
     if (call_.page_size == 0) {
-      while (tile.count < count) add(tile, sequence.cache_row, first + tile.count - lead);
+      add(tile, sequence.cache_row, first, count - lead);
     } else {
-      for (int64_t entry = first / call_.page_size, slot = first % call_.page_size; tile.count < count;) {
-        add(tile, sequence.lookup[entry], slot);
-        if (++slot == call_.page_size) slot = 0, ++entry;
+      for (int64_t entry = first / call_.page_size, slot = first % call_.page_size; tile.count < count; slot = 0) {
+        add(tile, sequence.lookup[entry++], slot, std::min(call_.page_size - slot, count - tile.count));
       }
     }
     std::fill_n(tile.k, lead, tile.k[lead]);  // Masked, as the padding is: the pages behind a window may be gone.
@@ -88,6 +97,6 @@ class TileReader {
   }
 
   const Call& call_;
-  const Task& task_;
-  int64_t next_key_;
+  Task task_{};
+  int64_t next_key_ = 0;
 };

@@ -3,27 +3,51 @@
 
 #include "product.h"
 
+#ifdef ATTN_HAL_HAS_LANE_PRODUCTS
+constexpr int kStepsAtOnce = kLanes;
+
+// An instruction takes its left operand from any lane, so one load serves several steps.
+template <int Lane = 0, int Rows, int Vectors, class Right>
+ATTN_HAL_INLINE void add_steps(const float* left, int64_t left_stride, Right& right, Floats (&sums)[Rows][Vectors]) {
+  Floats across[Vectors];
+  right.next(across);
+  ATTN_HAL_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    const Floats down = load(left + r * left_stride);
+    ATTN_HAL_UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add_lane<Lane>(down, across[v], sums[r][v]);
+  }
+  if constexpr (Lane + 1 < kStepsAtOnce) add_steps<Lane + 1>(left, left_stride, right, sums);
+}
+#else
+constexpr int kStepsAtOnce = kLanes == 16 ? 8 : kLanes;
+
+template <int Rows, int Vectors, class Right>
+ATTN_HAL_INLINE void add_steps(const float* left, int64_t left_stride, Right& right, Floats (&sums)[Rows][Vectors]) {
+  ATTN_HAL_PRAGMA(GCC unroll 2)
+  for (int step = 0; step < kStepsAtOnce; ++step) {
+    Floats across[Vectors];
+    right.next(across);
+    ATTN_HAL_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Floats down = broadcast_word(left + r * left_stride + step);
+      ATTN_HAL_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(down, across[v], sums[r][v]);
+    }
+  }
+}
+#endif
+
 template <int Rows, int Vectors, class Right>
 ATTN_HAL_INLINE void multiply_block(const Product& product, int64_t row, int64_t column, Right right,
                                     Lookahead& lookahead) {
-  constexpr int kStepsPerReport = kLanes == 16 ? 8 : kLanes;
   const int64_t left_stride = product.left_stride;
   const float* left = product.left + row * left_stride;
   right = right.at(0, column);
   Floats sums[Rows][Vectors] = {};
-  for (const float* const end = left + product.depth; left < end;) {
-    lookahead.spend(kStepsPerReport * Rows * Vectors);
-    ATTN_HAL_PRAGMA(GCC unroll 2)
-    for (int step = 0; step < kStepsPerReport; ++step, ++left) {
-      Floats across[Vectors];
-      right.next(across);
-      ATTN_HAL_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Floats down = broadcast_word(left + r * left_stride);
-        ATTN_HAL_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(down, across[v], sums[r][v]);
-      }
-    }
+  for (const float* const end = left + product.depth; left < end; left += kStepsAtOnce) {
+    lookahead.spend(kStepsAtOnce * Rows * Vectors);
+    add_steps(left, left_stride, right, sums);
   }
   const int64_t result_stride = product.result_stride;
   float* const result = product.result + row * result_stride + column;

@@ -20,17 +20,19 @@ struct Workspace {
   float *queries, *acc;  // For each row: its operands, and its weighted sum of values.
   Floats* row_sums;      // For each row: its p, summed lane by lane.
   float* row_maxes;      // For each row: the score whose p is 1.
+  bool* has_acc;         // At the first row of each block: whether its `acc` holds anything yet.
+  Row* rows;             // These two are for the rows of one head.
   Span* visible;
-  char* records;                          // For each row of an invariant call: its finished segments.
-  float *key_panels, *value_panels;       // One tile of one head.
-  float *scores, *qv_scores, *p;          // One block of rows against that tile.
-  float* staged;                          // Rows that had to be converted.
-  float* query_panels = nullptr;          // For each head: up to 16 rows' operands, transposed.
+  char* records;                     // For each row of an invariant call: its finished segments.
+  float *key_panels, *value_panels;  // One tile of one head.
+  float *scores, *qv_scores, *p;     // One block of rows against that tile.
+  float* staged;                     // Rows that had to be converted.
+  float* query_panels = nullptr;     // For each head: up to 16 rows' operands, transposed.
   int64_t bytes = 0;
 
   // With null `memory` it only counts the bytes.
   Workspace(const Call& call, const Schedule& schedule, int64_t tile_keys, char* memory) : memory_(memory) {
-    const int64_t rows = schedule.max_rows;
+    const int64_t slots = schedule.max_rows;
     q_words = words_for(call.dim);
     qv_words = words_for(call.dim_qv);
     depth = q_words + qv_words;
@@ -52,12 +54,14 @@ struct Workspace {
 #ifdef ATTN_HAL_HAS_TILES
     take(query_panels, schedule.max_heads * depth * kLanes);
 #endif
-    take(queries, rows * query_stride);
-    take(acc, rows * acc_stride);
-    take(row_sums, rows);
-    take(row_maxes, rows);
-    take(visible, rows);
-    take(records, call.invariant ? rows * record_bytes(call) : 0);
+    take(queries, slots * query_stride);
+    take(acc, slots * acc_stride);
+    take(row_sums, slots);
+    take(row_maxes, slots);
+    take(has_acc, slots);
+    take(rows, slots);
+    take(visible, slots);
+    take(records, call.invariant ? slots * record_bytes(call) : 0);
   }
 
  private:
