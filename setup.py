@@ -1,6 +1,7 @@
 """Builds the CPU kernels and the fast path for repeated calls. Without a C++17 compiler the install goes on."""
 
 import os
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ KERNELS = "attn_hal.fallbacks.native.kernels"
 # No -march: each file in csrc/isa names its own instruction set, and the library chooses among them when it runs.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno"]
 FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden", "-Wno-psabi"]
+FLAGS += shlex.split(os.environ.get("CXXFLAGS", ""))  # Last, so that they win.
 
 
 class BuildKernels(build_ext):

@@ -1,6 +1,9 @@
 """Runs a test on each instruction set that this CPU has."""
 
+import contextlib
+import functools
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -8,10 +11,16 @@ import pytest
 from attn_hal.fallbacks.native import library, provider
 from attn_hal.hal.policy import Policy, in_force
 from tests.conftest import missing
+from tests.machines import process  # noqa: F401
+from tests.native.emulated import Emulator
 
 ROOT = Path(__file__).parents[2]
 # ci/sanitize names its own build here, in which any CPU with AVX-512, VBMI and GFNI runs AMX's kernels on a model.
 LIBRARY = Path(os.environ.get("ATTN_HAL_TEST_LIBRARY") or library.PATH)
+# ci/aarch64 puts qemu's arguments here. Of the CPUs that it plays, the first has BF16, and the second only Armv8.0.
+EMULATED = os.environ.get("ATTN_HAL_TEST_EMULATED")
+EMULATED_CPUS = {"neon-bf16": "max", "neon-float32": "cortex-a53"}
+ISAS = ["neon", "generic"] if platform.machine() in ("aarch64", "arm64") else ["amx", "avx512", "avx2", "generic"]
 
 
 @pytest.fixture(scope="session")
@@ -34,10 +43,23 @@ def serve(monkeypatch):
     return serving
 
 
-@pytest.fixture(params=["amx", "avx512", "avx2", "generic"])
-def isa(request, built, serve):
-    loaded = library.load(LIBRARY, request.param)
-    if loaded.isa != request.param:
+@pytest.fixture(scope="session")
+def emulator_of(tmp_path_factory):
+    with contextlib.ExitStack() as running:
+
+        def start(cpu):
+            command = ["qemu-aarch64", "-cpu", cpu, *EMULATED.split()]
+            return running.enter_context(contextlib.closing(Emulator(command, tmp_path_factory.mktemp(cpu) / "arena")))
+
+        yield functools.cache(start)
+
+
+@pytest.fixture(params=EMULATED_CPUS if EMULATED else ISAS)
+def isa(request, built, serve, monkeypatch):
+    if EMULATED:
+        loaded = request.getfixturevalue("emulator_of")(EMULATED_CPUS[request.param]).library(monkeypatch)
+        assert loaded.isa == "neon"
+    elif (loaded := library.load(LIBRARY, request.param)).isa != request.param:
         pytest.skip(f"this CPU goes no higher than {loaded.isa}")
     with serve(loaded):
         yield loaded
