@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cstring>
 #include <exception>
-#include <functional>
 #include <vector>
 
 #include "engine.h"
@@ -58,31 +57,55 @@ inline int32_t rank_of(int32_t bits) {
   return size > 0x7f800000 ? INT32_MAX : bits < 0 ? -size : size;
 }
 
-// Finds the k largest of more than k scores, as rising positions. `scratch` has room for twice `length` + 1.
-const int32_t* choose_largest(const int32_t* scores, int64_t length, int64_t k, int32_t* scratch) {
-  int32_t *const positions = scratch, *const ranks = scratch + length + 1;
-  const auto kth_largest = [&](int64_t count) {
-    std::nth_element(ranks, ranks + k - 1, ranks + count, std::greater<>());
-    return ranks[k - 1];
-  };
-  // The largest scores of 2k groups are distinct entries, so the kth of those is a floor that few others pass.
-  const int64_t groups = std::min(2 * k, length);
+struct Threshold {
+  int32_t rank;
+  int64_t ties;  // How many that equal it are among the k.
+};
+
+// The kth largest of these ranks, which it overwrites. Going a byte at a time has no branch to mispredict.
+Threshold kth_largest(int32_t* ranks, int64_t count, int64_t k) {
+  for (int shift = 24; shift >= 0; shift -= 8) {
+    const auto digit = [shift](int32_t rank) { return (static_cast<uint32_t>(rank) ^ 0x80000000u) >> shift & 255; };
+    int32_t counts[256] = {};
+    for (int64_t i = 0; i < count; ++i) ++counts[digit(ranks[i])];
+    uint32_t chosen = 255;
+    for (; counts[chosen] < k; --chosen) k -= counts[chosen];
+    int64_t kept = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const int32_t rank = ranks[i];
+      ranks[kept] = rank, kept += digit(rank) == chosen;
+    }
+    count = kept;
+  }
+  return {ranks[0], k};
+}
+
+// The largest scores of 2k groups are distinct entries, so the kth of those is a floor that few others pass.
+int32_t floor_of(const int32_t* scores, int64_t length, int64_t k, int32_t* ranks) {
+  const int64_t groups = 2 * k;
+  if (length < 2 * groups) return INT32_MIN;
   std::fill_n(ranks, groups, INT32_MIN);
   for (int64_t first = 0; first < length; first += groups) {
     const int64_t count = std::min(groups, length - first);
     for (int64_t i = 0; i < count; ++i) ranks[i] = std::max(ranks[i], rank_of(scores[first + i]));
   }
-  const int32_t floor = kth_largest(groups);
+  return kth_largest(ranks, groups, k).rank;
+}
+
+// Finds the k largest of more than k scores, as rising positions. `scratch` has room for thrice `length` + 1.
+const int32_t* choose_largest(const int32_t* scores, int64_t length, int64_t k, int32_t* scratch) {
+  int32_t *const positions = scratch, *const ranks = scratch + length + 1, *const passed = ranks + length;
+  const int32_t floor = floor_of(scores, length, k, ranks);
   for (int64_t i = 0; i < length; ++i) ranks[i] = rank_of(scores[i]);
-  int64_t count = 0;
+  int64_t count = 0, chosen = 0;
   for (int64_t i = 0; i < length; ++i) positions[count] = i, count += ranks[i] >= floor;
-  for (int64_t i = 0; i < count; ++i) ranks[i] = ranks[positions[i]];
-  const int32_t threshold = kth_largest(count);
-  int64_t ties = std::count(ranks, ranks + k, threshold), chosen = 0;
+  for (int64_t i = 0; i < count; ++i) passed[i] = ranks[positions[i]];
+  auto [threshold, ties] = kth_largest(passed, count, k);
   for (int64_t i = 0; i < count; ++i) {
-    const int32_t rank = rank_of(scores[positions[i]]);
-    positions[chosen] = positions[i];
-    chosen += rank > threshold || (rank == threshold && ties-- > 0);
+    const int32_t position = positions[i];
+    const bool tied = ranks[position] == threshold;
+    positions[chosen] = position, chosen += (ranks[position] > threshold) | (tied & (ties > 0));
+    ties -= tied;
   }
   return positions;
 }
@@ -108,7 +131,7 @@ void fill_topk_row(const TopkCall& call, int64_t row, int32_t* scratch) {
 Status fill_topk(const TopkCall& call) {
   if (call.rows == 0 || call.k == 0) return Status::ok;
   const int64_t longest = *std::max_element(call.lengths, call.lengths + call.rows);
-  return for_each_item(call.pool, call.threads, call.rows, (2 * longest + 1) * sizeof(int32_t),
+  return for_each_item(call.pool, call.threads, call.rows, (3 * longest + 1) * sizeof(int32_t),
                        [&](int64_t row, char* scratch) { fill_topk_row(call, row, reinterpret_cast<int32_t*>(scratch)); });
 }
 
