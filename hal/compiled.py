@@ -48,7 +48,7 @@ def dispatch_compiled(request: Any) -> tuple[Any, ...]:
         ops.fill_logits(needs_grad, *arguments)
         return (request.logits,)
     if isinstance(request, TopkRequest):
-        return (request.out.copy_(ops.topk(needs_grad, *arguments)[0]),)
+        return tuple(map(Tensor.copy_, request.results, ops.topk(needs_grad, *arguments)))
     attend = ops.attend if request.v_new is None else ops.append_and_attend
     out, first, second = attend(needs_grad, *arguments, " ".join([*scalars]), list(scalars.values()))
     out = out if request.out is None else request.out.copy_(out)
@@ -87,6 +87,8 @@ def _run(kind: Any, needs_grad: str, *arguments: Any) -> tuple[Tensor, ...] | No
             changes[name] = given.new_empty(given.shape)
     results = serve(request._replace(**changes) if changes else request)
     if kind is LogitsRequest:  # They are too large to copy, so this op writes them where they lie.
+        if results[0] is not request.logits:
+            request.logits.copy_(results[0])
         return None
     return _padded([result.contiguous() for result in results[: len(operation.results(request))]])
 

@@ -142,7 +142,7 @@ def _indexer_difference(request: IndexerRequest, found: Tensor) -> str | None:
         return _difference(_Sample("logits", found[rows], right[rows]), *_ERRORS[False])
     assert isinstance(request, TopkRequest)
     right = torch.empty_like(found)
-    fill_topk(request._replace(lengths=request.lengths * sampled, out=right))
+    fill_topk(request._replace(lengths=request.lengths * sampled, out=right, positions=None))
     return next((f"row {row} is not torch's" for row in rows if not torch.equal(found[row], right[row])), None)
 
 

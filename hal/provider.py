@@ -10,7 +10,7 @@ from attn_hal.hal.ops import Feature, Op, Signature
 
 # Takes a Request and returns (out, lse); lse may be None unless `request.return_lse`. Sparse prefill returns
 # (out, max_logits, lse). A merge takes a MergeRequest and returns (v_merged, s_merged).
-# The indexer's requests hold their result, which a kernel fills and returns in a tuple of one.
+# The indexer's requests hold their results, which a kernel fills and returns in a tuple.
 Kernel = Callable[[Any], tuple[Any, ...]]
 
 # Ends the refusal of a kernel that is right only on such inputs.

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from attn_hal.conformance import cases
+from attn_hal.conformance import Logits, Topk, cases, compare
 from attn_hal.conformance.judge import LSE_ERROR
+from attn_hal.fallbacks.triton import indexer
 from attn_hal.fallbacks.triton.parallel import side_by_side
 from attn_hal.fallbacks.triton.plan import AttentionPlanner
 from attn_hal.fallbacks.triton.target import Target, portable_target
@@ -30,6 +31,17 @@ SPECS: dict[str, cases.Spec] = {
     "MLA decode": replace(cases.LATENT, heads=128, k_lens=(700, 1, 150)),
     "sparse decode": replace(cases.SPARSE_DECODE, heads=64),
 }
+# These are small enough for the oracle to judge.
+INDEXER_SPECS = Logits(), cases.PAGED_LOGITS, Topk(lengths=(40000, 9000, 5), k=512, scores="close")
+
+
+def verify_indexer(hopper: Target) -> None:
+    assert hopper.device is not None
+    for spec in INDEXER_SPECS:
+        call = spec.build(hopper.device)
+        with use(batch_invariant=False):
+            request, signature = request_of(call.callable, **call.arguments)
+        compare(call, indexer.planner(signature, hopper).plan(request)(request))
 
 
 def disagreement(portable: Target) -> str | None:
@@ -54,7 +66,9 @@ def disagreement(portable: Target) -> str | None:
 
 if __name__ == "__main__":
     try:
-        verdict = disagreement(portable_target(torch.device(sys.argv[1])))
+        chip = portable_target(torch.device(sys.argv[1]))
+        verify_indexer(replace(chip, gluon=True))
+        verdict = disagreement(chip)
     except Exception as error:
         verdict = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
     if verdict:

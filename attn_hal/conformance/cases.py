@@ -236,9 +236,9 @@ def _indexer() -> Iterator[Case]:
     yield _case("paged-logits", "odd-sizes", PAGED_LOGITS, heads=72, dim=20, page_size=3, layout="unaligned")
     yield _case("paged-logits", "mxfp4", PAGED_LOGITS, later_spelling=True, fp4=True, heads=32)
     yield _case("topk", "ties", Topk(), lengths=(9000, 0, 2048, 2049), k=2048, scores="ties", row_starts=True)
-    yield _case("topk", "close", Topk(), lengths=(9000, 5000), k=512, scores="close")
+    yield _case("topk", "close", Topk(), lengths=(17000, 5000), k=512, scores="close")
     yield _case("topk", "extreme", Topk(), lengths=(700, 1100, 350, 500), k=333, scores="extreme", layout="unaligned")
-    yield _case("topk", "page-table", Topk(), page_size=64, out=True, layout="fused")
+    yield _case("topk", "page-table", Topk(), page_size=64, out=True, positions=True, layout="fused")
     yield _case("topk", "row-to-batch", Topk(), page_size=3, row_to_batch=True, row_starts=True)
     yield _case("topk", "offsets", Topk(), offsets=True, k=1, dtype=_BF16)
 

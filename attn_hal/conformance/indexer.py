@@ -95,6 +95,7 @@ class Topk:
     row_to_batch: bool = False
     offsets: bool = False
     out: bool = False
+    positions: bool = False
     dtype: torch.dtype = torch.float32
     layout: Layout = "contiguous"
     seed: int = 0
@@ -112,6 +113,8 @@ class Topk:
             "offsets": source.ints(source.integers(0, 10**6, rows)) if self.offsets else None,
             "out": source.place(torch.full((rows, self.k), -7), torch.int32) if self.out else None,
         }
+        if self.positions:
+            arguments["positions"] = source.place(torch.full((rows, self.k), -7), torch.int32)
         if self.page_size is not None:
             table = source.integers(0, 10**5, 2 if self.row_to_batch else rows, -(-longest // self.page_size))
             if self.row_to_batch:

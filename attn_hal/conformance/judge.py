@@ -38,6 +38,9 @@ def verify(call: Call, strict: bool = False) -> tuple[Tensor, ...]:
         if (given := call.arguments.get(name)) is not None:
             _require(results[position] is given, f"{name} is not the tensor returned")
             before.arguments[name].copy_(given)
+    if (positions := call.arguments.get("positions")) is not None:
+        _compare_indexer(before.replace(page_table=None, offsets=None), positions)
+        before.arguments["positions"].copy_(positions)
     if call.function.endswith("logits"):
         _require(
             results[0].stride(0) * results[0].itemsize % 1024 == 0 or not results[0].numel(),

@@ -42,8 +42,8 @@ def fp8_mqa_logits(
     if relative and clean:
         raise ValueError("clean_logits is True, expected False with max_seqlen_k")
     logits = _new_logits(weights, max_seqlen_k if relative else _length("kv[0]", k), torch.float32, clean)
-    dispatch(LogitsRequest(q, k, weights, cu_seq_len_k_end, logits, cu_seq_len_k_start, scales, relative=relative))
-    return logits
+    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
+    return _served(LogitsRequest(q, k, weights, ends, logits, starts, scales, relative=relative, clean=clean))
 
 
 def fp8_fp4_mqa_logits(
@@ -60,8 +60,7 @@ def fp8_fp4_mqa_logits(
     (values, q_scales), (k, scales) = _pair("q", q), _pair("kv", kv)
     logits = _new_logits(weights, _count("max_seqlen_k", max_seqlen_k, least=1), logits_dtype, False)
     starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
-    dispatch(LogitsRequest(values, k, weights, ends, logits, starts, scales, q_scales=q_scales, relative=True))
-    return logits
+    return _served(LogitsRequest(values, k, weights, ends, logits, starts, scales, q_scales=q_scales, relative=True))
 
 
 def fp8_paged_mqa_logits(
@@ -77,7 +76,8 @@ def fp8_paged_mqa_logits(
 ) -> Tensor:
     """The logits of each sequence's n tokens for its paged keys, as (B × n, max_context_len)."""
     width, clean = _count("max_context_len", max_context_len), _flag("clean_logits", clean_logits)
-    return _paged(q, None, kv_cache, weights, context_lens, block_table, _new_logits(weights, width, clean=clean))
+    logits = _new_logits(weights, width, clean=clean)
+    return _paged(q, None, kv_cache, weights, context_lens, block_table, logits, clean)
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -122,17 +122,19 @@ def topk(
     row_to_batch: Tensor | None = None,
     offsets: Tensor | None = None,
     out: Tensor | None = None,
+    positions: Tensor | None = None,
 ) -> Tensor:
     """The positions of each row's k largest scores, rising, then -1. Ties go to the smallest position.
 
     A position counts from the row's start. `page_table` turns it into a slot, and `offsets` adds to it.
+    `positions`, shaped like the result, is filled with them as they were before either.
     """
     shape = _length("scores", scores), _count("k", k)
     if out is None:
         out = scores.new_empty(shape, dtype=torch.int32)
     elif isinstance(out, Tensor) and out.shape != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, expected {shape} to match scores and k")
-    dispatch(TopkRequest(scores, lengths, out, row_starts, page_table, row_to_batch, offsets, page_size))
+    dispatch(TopkRequest(scores, lengths, out, row_starts, page_table, row_to_batch, offsets, page_size, positions))
     return out
 
 
@@ -146,15 +148,27 @@ def pack_keys(keys: Tensor) -> Tensor:
 
 
 def _paged(
-    q: Tensor, q_scales: Tensor | None, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, logits: Tensor
+    q: Tensor,
+    q_scales: Tensor | None,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    logits: Tensor,
+    clean: bool = False,
 ) -> Tensor:
     if isinstance(lengths, Tensor) and isinstance(q, Tensor) and lengths.dim() == 1 and q.dim() == 4:
         lengths = lengths[:, None]  # The older form, which gives the last token's length.
         if q.shape[1] != 1:
             later_tokens = torch.arange(q.shape[1] - 1, -1, -1, dtype=lengths.dtype, device=lengths.device)
             lengths = lengths - torch.minimum(later_tokens, lengths.clamp(min=0))
-    request = LogitsRequest(q, cache, weights, lengths, logits, page_table=table, q_scales=q_scales, op=Op.PAGED_LOGITS)
-    dispatch(request)
+    return _served(
+        LogitsRequest(q, cache, weights, lengths, logits, None, None, table, q_scales, Op.PAGED_LOGITS, False, clean)
+    )
+
+
+def _served(request: LogitsRequest) -> Tensor:
+    logits: Tensor = dispatch(request)[0]
     return logits
 
 

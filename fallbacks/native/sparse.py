@@ -11,6 +11,7 @@ from attn_hal.fallbacks.native import abi
 from attn_hal.fallbacks.native.attention import OUT_OF_MEMORY, byte_strides
 from attn_hal.fallbacks.native.library import Library
 from attn_hal.fallbacks.reference.gathering import Gathered
+from attn_hal.fallbacks.reference.indexer import write_topk
 from attn_hal.hal.ops import LogitsRequest, Request, TopkRequest
 from attn_hal.hal.ranges import check_ranges
 
@@ -43,6 +44,15 @@ def fill_logits(library: Library, request: LogitsRequest) -> tuple[Any, ...]:
 
 def fill_topk(library: Library, request: TopkRequest) -> tuple[Any, ...]:
     check_ranges(request)
+    if request.positions is None:
+        _choose(library, request)
+    else:
+        _choose(library, TopkRequest(request.scores, request.lengths, request.positions, request.row_starts))
+        write_topk(request, request.positions)
+    return request.results
+
+
+def _choose(library: Library, request: TopkRequest) -> None:
     out, table = request.out, request.page_table
     call = abi.TopkCall(
         **_addresses(request),
@@ -55,7 +65,6 @@ def fill_topk(library: Library, request: TopkRequest) -> tuple[Any, ...]:
         page_size=request.page_size,
     )
     _run(library, library.topk, call)
-    return (out,)
 
 
 def gather(library: Library, request: Request, buffer: Gathered) -> None:

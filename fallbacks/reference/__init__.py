@@ -56,7 +56,7 @@ def index(request: IndexerRequest) -> tuple[Any, ...]:
         check_ranges(request)
         with full_precision(device):
             indexer.fill_topk(request) if isinstance(request, TopkRequest) else indexer.fill_logits(request)
-    return (request.out if isinstance(request, TopkRequest) else request.logits,)
+    return request.results if isinstance(request, TopkRequest) else (request.logits,)
 
 
 def _refuse_capture(op: Op, device: torch.device) -> None:

@@ -69,13 +69,21 @@ def fill_topk(request: TopkRequest) -> None:
             ranks = _ranks(scores[rows[:, None], columns.clamp(max=scores.shape[1] - 1)]) * 2**31 - positions
             ranks.masked_fill_(positions >= request.lengths[rows, None], torch.iinfo(torch.int64).min)
             chosen[rows] = ranks.topk(k, sorted=False).indices.sort().values
+    write_topk(request, chosen.masked_fill_(steps >= request.lengths[:, None], -1))
+
+
+def write_topk(request: TopkRequest, positions: Tensor) -> None:
+    """Fill the results from the chosen positions, among which −1 is padding."""
+    chosen, count = positions.clamp(min=0), len(positions)
     if request.page_table is not None and request.page_table.numel():
-        owners = torch.arange(count, device=scores.device) if request.row_to_batch is None else request.row_to_batch
+        owners = torch.arange(count, device=chosen.device) if request.row_to_batch is None else request.row_to_batch
         pages = table_entries(request.page_table, owners[:, None].long(), chosen // request.page_size)
         chosen = pages * request.page_size + chosen % request.page_size
     elif request.offsets is not None:
         chosen += request.offsets[:, None]
-    request.out.copy_(chosen.masked_fill_(steps >= request.lengths[:, None], -1))
+    request.out.copy_(chosen.masked_fill_(positions < 0, -1))
+    if request.positions is not None:
+        request.positions.copy_(positions)
 
 
 def _ranks(scores: Tensor) -> Tensor:

@@ -78,11 +78,10 @@ class TritonProvider(Provider):
         target = target_of(signature.device)
         if signature.op is Op.MERGE:
             return MergePlanner(target)
-        if signature.op in INDEXER_OPS:
-            return indexer.TopkPlanner(target) if signature.op is Op.TOPK else indexer.LogitsPlanner(signature, target)
         if signature.features & gathering.FEATURES:
             return gathering.GatheringPlanner(signature, functools.partial(plan_gather, target), self.bind)
-        planner = AppendPlanner if Feature.APPEND in signature.features else AttentionPlanner
+        attention = AppendPlanner if Feature.APPEND in signature.features else AttentionPlanner
+        planner = indexer.planner if signature.op in INDEXER_OPS else attention
         if target.gluon and not compat.is_known():
             return FallingBack(planner(signature, target), planner(signature, portable_target(signature.device)))
         return planner(signature, target)

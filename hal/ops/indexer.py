@@ -19,7 +19,8 @@ _FP4_DIM = 128  # An int32 holds a token's scales: four of them, each for 32 col
 class LogitsRequest(NamedTuple):
     """logits[i, j] = scale[j] × Σ_h weights[i, h] × max(0, q[i, h] · k[j]), for starts[i] <= j < ends[i].
 
-    A provider writes those logits and no others, and returns `(logits,)`.
+    A provider writes those logits and no others, and returns `(logits,)`. Unless `clean` is set, it may instead return
+    a tensor of its own, with the same shape and type and rows that start on multiples of 1,024 bytes.
     """
 
     q: Annotated[Tensor, Array()]  # (rows, H, D), or (B, n, H, D) with pages
@@ -33,6 +34,7 @@ class LogitsRequest(NamedTuple):
     q_scales: Annotated[Maybe, Array(feature=Feature.MXFP4)] = None
     op: Annotated[Op, Text()] = Op.LOGITS
     relative: Annotated[bool, Flag()] = False  # Key j goes to column j - starts[i].
+    clean: Annotated[bool, Flag()] = False  # `logits` is full of −inf, which must stay outside the ranges.
 
     @property
     def dim(self) -> int:
@@ -44,7 +46,7 @@ class LogitsRequest(NamedTuple):
 
 
 class TopkRequest(NamedTuple):
-    """The positions of each row's largest scores, in rising order. A provider fills `out`, and returns `(out,)`."""
+    """The positions of each row's largest scores, in rising order. A provider fills and returns `results`."""
 
     scores: Annotated[Tensor, Array([("rows", "width")], _FLOAT32, _HALVES)]
     lengths: Annotated[Tensor, Array(_ROWS)]
@@ -54,6 +56,11 @@ class TopkRequest(NamedTuple):
     row_to_batch: Annotated[Maybe, Array(_ROWS)] = None
     offsets: Annotated[Maybe, Array(_ROWS)] = None
     page_size: Annotated[int, Int(1, MAX_LENGTH)] = 1
+    positions: Annotated[Maybe, Array([("rows", "k")], any_strides=True, result=True)] = None  # `out`, untranslated
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return (self.out,) if self.positions is None else (self.out, self.positions)
 
     @property
     def op(self) -> Op:
@@ -121,6 +128,8 @@ def _logits_layout(request: LogitsRequest) -> dict[str, Any]:
 def _topk_rules(check: Check, request: TopkRequest) -> None:
     for field in ("scores", "lengths", "out"):
         check.declared(field)
+    if request.positions is not None:
+        check.declared("positions")
     if request.page_table is None:
         check.absent("row_to_batch", "when there is no page_table")
     else:
@@ -133,7 +142,8 @@ def _topk_limits(check: Check, request: TopkRequest) -> None:
     check.at_most("scores", len(request.scores), MAX_COUNT, "rows")
     for field in ("scores", "out"):
         check.at_most(field, getattr(request, field).shape[1], MAX_LENGTH, "columns")
-    check.writable("out")
+    for field in ("out", "positions"):
+        check.writable(field)
 
 
 def _topk_facts(request: TopkRequest) -> dict[str, Any]:
@@ -170,6 +180,6 @@ TOPK = Operation(
     _topk_limits,
     _topk_facts,
     lambda request: {},
-    lambda request: {"out": (request.out.shape, request.out.dtype)},
+    lambda request: dict.fromkeys(("out", "positions")[: len(request.results)], (request.out.shape, torch.int32)),
     {},
 )

@@ -7,7 +7,7 @@ import torch
 
 import attn_hal
 from attn_hal.conformance import verify
-from attn_hal.conformance.cases import ABSORBED, DECODE, LATENT, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
+from attn_hal.conformance.cases import ABSORBED, DECODE, LATENT, PAGED_LOGITS, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
 from attn_hal.conformance.oracle import as_bits
 from tests.safety.kernels import ONE_CALL_PER_KERNEL, assert_repeats, assert_same_bits
 
@@ -101,6 +101,14 @@ def test_sparse_rows(spec, invariant):
     for rows in ([0], [39, 5]):
         alone = call.replace(**{name: call.arguments[name][rows] for name in ("q", "indices")})
         assert_same_bits(alone.run(), [result[rows] for result in together])
+
+
+def test_a_tokens_logits(invariant):
+    call = replace(PAGED_LOGITS, lengths=(5000, 700), queries=3).build(invariant.device)
+    given = call.arguments
+    last = {name: given[name][1:, 2:] for name in ("q", "context_lens")}
+    [alone] = call.replace(**last, weights=given["weights"][5:], block_table=given["block_table"][1:]).run()
+    assert_same_bits([alone[0, :700]], [call.run()[0][5, :700]])
 
 
 def test_torch_does_not_promise_it():

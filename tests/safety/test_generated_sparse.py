@@ -36,6 +36,7 @@ def draw_topk(kind, size, longest):
         _lengths(size, 20 * longest), size.choice([1, 2, 63, 64, longest]),
         size.choice(["normal", "ties", "close", "extreme"]), size.random() < 0.5, page_size,
         row_to_batch=size.random() < 0.5, offsets=page_size is None and size.random() < 0.5, out=size.random() < 0.5,
+        positions=size.random() < 0.5,
     )  # fmt: skip
 
 

@@ -7,9 +7,9 @@ import torch
 
 import attn_hal
 from attn_hal import flash_mla
-from attn_hal.conformance import compare, oracle, verify
+from attn_hal.conformance import Topk, compare, oracle, verify
 from attn_hal.conformance.attention import MLA_QUANTIZATION
-from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND, LATENT
+from attn_hal.conformance.cases import ABSORBED, APPEND, DECODE, EXTEND, LATENT, PAGED_LOGITS
 from attn_hal.conformance.judge import require_unchanged
 from tests.safety.kernels import ONE_CALL_PER_KERNEL, assert_same_bits, served
 
@@ -142,3 +142,21 @@ def test_the_live_check_stands_aside(gpu_target, live_check):
     graph, results = capture(call)
     graph.replay()
     compare(call, results)
+
+
+@pytest.mark.parametrize(
+    ("spec", "table", "lengths"),
+    [
+        (replace(PAGED_LOGITS, lengths=LONG, queries=2), "block_table", "context_lens"),
+        (Topk(LONG, k=2048, page_size=64), "page_table", "lengths"),
+    ],
+    ids=["logits", "topk"],
+)
+def test_the_indexer_captured_short_and_replayed_long(spec, table, lengths, gpu_target):
+    long = spec.build("cuda")
+    pages, counts = torch.zeros_like(long.arguments[table]), torch.ones_like(long.arguments[lengths])
+    graph, results = capture(long.replace(**{table: pages[:, :1], lengths: counts}))
+    pages.copy_(long.arguments[table])
+    counts.copy_(long.arguments[lengths])
+    graph.replay()
+    compare(long, results)

@@ -102,9 +102,10 @@ def test_the_indexer_and_gathering_compile(arch, pytestconfig):
         )
     elif arch not in ("sm_90", "gfx942"):
         pytest.skip("these compile for the other targets with --long")
-    _assert_fits(indexer.TOPK_PROGRAM, target)
+    for short in (False, True):
+        _assert_fits(indexer.topk_program(target, short), target)
     for request, signature in map(_request, logits):
-        tokens = indexer.token_counts(signature)[-1]
+        tokens = indexer.token_counts(signature, target)[-1]
         _assert_fits(indexer.logits_program(signature, torch.float32, request.relative, tokens, target), target)
     for request, _ in map(_request, caches):
         _assert_fits(gather_program(request, target), target)

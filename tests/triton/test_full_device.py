@@ -3,6 +3,7 @@
 Each runs on the Hopper kernels and on the portable ones, which a Hopper GPU would otherwise never use.
 """
 
+import functools
 import random
 from dataclasses import replace
 
@@ -10,12 +11,13 @@ import pytest
 import torch
 
 import attn_hal
-from attn_hal.conformance import Attention, Sparse, compare, verify
+from attn_hal.conformance import Attention, Logits, Sparse, Topk, compare, verify
 from attn_hal.conformance.attention import MLA, VARLEN
 from attn_hal.hal.dispatch import request_of
 
 pytest.importorskip("triton", minversion="3.4")
 
+from attn_hal.fallbacks.triton import indexer
 from attn_hal.fallbacks.triton.plan import AttentionPlanner
 from attn_hal.fallbacks.triton.target import target_of
 
@@ -93,16 +95,20 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("kernels", ["hopper", "portable"])
-@pytest.mark.parametrize("name", CASES)
-def test_matches_the_oracle_and_repeats(name, kernels):
-    call = CASES[name].build("cuda")
+def _planned(call, planner, kernels):
     request, signature = request_of(call.callable, **call.arguments)
     target = target_of(signature.device)
     if kernels == "hopper" and not target.gluon:
         pytest.skip("needs a Hopper GPU and a Triton whose Gluon we know")
-    kernel = AttentionPlanner(signature, replace(target, gluon=kernels == "hopper")).plan(request)
-    first, *others = (kernel(request) for _ in range(20))
+    return functools.partial(planner(signature, replace(target, gluon=kernels == "hopper")).plan(request), request)
+
+
+@pytest.mark.parametrize("kernels", ["hopper", "portable"])
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_oracle_and_repeats(name, kernels):
+    call = CASES[name].build("cuda")
+    run = _planned(call, AttentionPlanner, kernels)
+    first, *others = (run() for _ in range(20))
     compare(call, first)
     assert all(torch.equal(first[0], other[0]) for other in others)
 
@@ -120,3 +126,32 @@ def test_a_page_table_with_no_columns(batch_idx):
     assert call.arguments["page_table"].shape[1] == 0
     with attn_hal.use("triton"):
         verify(call)
+
+
+# Several sections of groups, every size of cluster, and long rows.
+INDEXER_CASES = {
+    "sections": Logits(tuple((row % 7 * 13, row * 7 % 900) for row in range(1100)), 800, later_spelling=True),
+    "8-tokens": Logits(tuple((0, 3000 + row) for row in range(70)), 3100, heads=32),
+    "wide-heads": Logits(heads=24, dim=208, clean=True),
+    "128-heads": Logits(heads=128, dim=64),
+    "ragged": Logits(page_size=64, lengths=(40000, 0, 1, 64, *range(300))),
+    "verify": Logits(page_size=256, lengths=(9000, 2, 700), queries=2, heads=32),
+    "small-pages": Logits(page_size=12, lengths=(9000, 2, 700), queries=11, heads=5, dim=32),
+    "8-pieces": Topk((140000, 9000, 0, 2048, 2049, 33000), 2048, "ties", row_starts=True),
+    "4-pieces": Topk((70000, 16385) * 10, 512, "close", offsets=True),
+    "2-pieces": Topk((40000, 8193) * 25, 1, "normal", positions=True),
+    "many-rows": Topk((40000, *range(0, 6000, 13)), 100, "close", page_size=64, positions=True),
+    "most-of-a-row": Topk((70000, 40000), 39000, "extreme", page_size=3, row_to_batch=True, out=True, layout="fused"),
+    "a-million": Topk((2**20 + 3, 300000), 2048, "normal", layout="unaligned"),
+}
+
+
+@pytest.mark.parametrize("kernels", ["hopper", "portable"])
+@pytest.mark.parametrize("name", INDEXER_CASES)
+def test_the_indexer_matches_the_oracle_back_to_back(name, kernels):
+    call = INDEXER_CASES[name].build("cuda")
+    run = _planned(call, indexer.planner, kernels)
+    *_, results = (run() for _ in range(20))
+    compare(call, results)
+    if len(results) > 1:
+        compare(call.replace(page_table=None, offsets=None), results[1:])

@@ -20,7 +20,7 @@ pytest.importorskip("triton", minversion="3.6")
 import triton
 
 from attn_hal.cli import trial_worker
-from attn_hal.fallbacks.triton import compat, plan, program, sm90, target, trial, variants
+from attn_hal.fallbacks.triton import compat, indexer, plan, program, sm90, target, trial, variants
 
 CPU = torch.device("cpu")
 SM_90 = target.Target("cuda", 90, 32, 132, 227 << 10, CPU)
@@ -110,6 +110,9 @@ def test_the_trial_launches_every_hopper_kernel(monkeypatch):
         call = spec.build()
         request, signature = request_of(call.callable, **call.arguments)
         plan.AttentionPlanner(signature, replace(INTERPRETED, gluon=True)).plan(request)(request)
+    monkeypatch.setattr(indexer, "load_program", load)
+    monkeypatch.setattr(trial_worker, "compare", lambda call, results: None)
+    trial_worker.verify_indexer(replace(INTERPRETED, gluon=True))
     kernels = {each.fn for each in vars(sm90).values() if isinstance(each, triton.JITFunction)}
     assert kernels and kernels <= launched
 

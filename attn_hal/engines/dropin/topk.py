@@ -48,10 +48,10 @@ def topk_transform_paged_v2(
     deterministic: bool = False,
     trigger_at_entry: bool = False,
 ) -> None:
-    k = out_page_indices.shape[1]
-    indexer.topk(scores, seq_lens, k, page_table=page_tables, page_size=page_size, out=out_page_indices)
-    if out_raw_indices is not None:
-        indexer.topk(scores, seq_lens, k, out=out_raw_indices)
+    indexer.topk(
+        scores, seq_lens, out_page_indices.shape[1], page_table=page_tables, page_size=page_size,
+        out=out_page_indices, positions=out_raw_indices,
+    )  # fmt: skip
 
 
 def topk_transform_packed_v2(

@@ -1,41 +1,10 @@
 """An exact top-k, a program to a row. It finds the kth largest score a byte at a time, and then keeps what passes."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-
-
-class TopkPointers(NamedTuple):
-    scores: Value  # as their bits
-    lengths: Value
-    out: Value
-    row_starts: Value
-    page_table: Value
-    row_to_batch: Value
-    offsets: Value
-
-
-class TopkSizes(NamedTuple):
-    scores_row: Value
-    out_row: Value
-    out_step: Value
-    table_row: Value
-    last_entry: Value  # of the table's storage
-    width: Value
-    k: Value
-    page_size: Value  # 0 without a table
-    has_row_starts: Value
-    has_row_to_batch: Value
-    has_offsets: Value
-
-
-@dataclass(frozen=True)
-class TopkConfig:
-    block: int  # below 2**15, so that two counts share an int32
+from attn_hal.fallbacks.triton.common.topk import load_window, translate
 
 
 @triton.jit
@@ -84,21 +53,11 @@ def _choose(S: Value, C: tl.constexpr, scores: Value, length: Value, out: Value)
 
 @triton.jit
 def exact_topk(P: Value, S: Value, C: tl.constexpr) -> None:
-    """Nobody has checked the starts, the lengths or the table's rows, so each is cut to its tensor."""
     row = tl.program_id(0).to(tl.int64)
-    first = tl.minimum(tl.maximum(tl.load(P.row_starts + row, mask=S.has_row_starts != 0, other=0), 0), S.width)
-    length, out = tl.minimum(tl.load(P.lengths + row), tl.maximum(S.width - first, S.k)), P.out + row * S.out_row
+    scores, length = load_window(P, S, row)
     if length > S.k:
-        _choose(S, C, P.scores + row * S.scores_row + first, length, out)
+        _choose(S, C, scores, length, P.out + row * S.out_row)
     tl.debug_barrier()  # Other threads now read what was chosen.
-    offset = tl.load(P.offsets + row, mask=S.has_offsets != 0, other=0)
-    owner = tl.load(P.row_to_batch + row, mask=S.has_row_to_batch != 0, other=0) + row * (1 - S.has_row_to_batch)
     for start in range(0, S.k, C.block):
         places = start + tl.arange(0, C.block)
-        filled = places < tl.minimum(length, S.k)
-        positions = tl.where(length > S.k, tl.load(out + places * S.out_step, mask=filled, other=0), places)
-        if S.page_size != 0:
-            entries = tl.maximum(tl.minimum(owner * S.table_row + positions // S.page_size, S.last_entry), 0)
-            pages = tl.load(P.page_table + entries, mask=filled & (S.last_entry >= 0), other=0)
-            positions = pages * S.page_size + positions % S.page_size
-        tl.store(out + places * S.out_step, tl.where(filled, positions + offset, -1), mask=places < S.k)
+        translate(P, S, row, length, places, places < S.k)

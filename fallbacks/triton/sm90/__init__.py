@@ -11,8 +11,10 @@ from attn_hal.fallbacks.triton.common.arguments import Tile
 from attn_hal.fallbacks.triton.config import padded, score_spans
 from attn_hal.fallbacks.triton.sm90.decode import decode_attention
 from attn_hal.fallbacks.triton.sm90.decode_cluster import decode_cluster_attention
+from attn_hal.fallbacks.triton.sm90.logits import hopper_logits as hopper_logits
 from attn_hal.fallbacks.triton.sm90.mla import mla_attention
 from attn_hal.fallbacks.triton.sm90.prefill import prefill_attention
+from attn_hal.fallbacks.triton.sm90.topk import hopper_topk as hopper_topk
 from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Feature, Signature
 
 Choice = tuple[Any, Tile] | None

@@ -166,15 +166,19 @@ def copy_rows(buffer: Value, rows: Value, wanted: Value, START: gl.constexpr, EN
 
 
 @gluon.jit
+def prefetch_lines(addresses: Value, wanted: Value) -> None:
+    code: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
+    gl.inline_asm_elementwise(code, "=r,l,r", [addresses, wanted.to(gl.int32)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def prefetch_rows(rows: Value, wanted: Value, BYTES: gl.constexpr) -> None:
     """Start the wanted rows, of at most 1 KiB, on their way to the L2 cache. A row's eight threads take a line each."""
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
     rows = gl.convert_layout(rows.to(gl.int64), gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
     wanted = gl.convert_layout(wanted, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
     offsets = columns_of(8, layout)[None, :] * 128
-    code: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
-    operands = [rows + offsets, (wanted & (offsets < BYTES)).to(gl.int32)]
-    gl.inline_asm_elementwise(code, "=r,l,r", operands, gl.int32, is_pure=False, pack=1)
+    prefetch_lines(rows + offsets, wanted & (offsets < BYTES))
 
 
 @gluon.jit
