@@ -1,9 +1,9 @@
-"""`attn-hal bench` with the real FlashAttention 3, FlashMLA and FlashInfer beside our providers.
+"""`attn-hal bench` with the real FlashAttention 3, FlashMLA, FlashInfer and DeepGEMM beside our providers.
 
     python benchmarks/peers.py FOLDER [the options of attn-hal bench]
 
-FOLDER holds, at any depth, the three binaries of vLLM's wheel that docs/benchmarks.md names. FlashInfer and vLLM's
-Triton attention take part if they can be imported. It all needs a Hopper GPU.
+FOLDER holds, at any depth, the three binaries of vLLM's wheel that docs/benchmarks.md names. FlashInfer, DeepGEMM and
+vLLM's Triton attention take part if they can be imported. It all needs a Hopper GPU.
 """
 
 import functools
@@ -17,7 +17,7 @@ import typer
 
 from attn_hal.bench import Contender, Inputs, NotApplicable
 from attn_hal.bench.contenders import Call
-from attn_hal.bench.workload import SPARSE_CALLS
+from attn_hal.bench.workload import LOGITS_CALLS, SPARSE_CALLS
 from attn_hal.cli.bench import bench
 
 LIBRARIES = ("_vllm_fa3_C", "_flashmla_C", "_flashmla_extension_C")
@@ -89,6 +89,23 @@ def flash_mla(x: Inputs) -> Call:
     return functools.partial(call, *call()[2:])
 
 
+def deep_gemm(x: Inputs) -> Call:
+    """Its later spelling, which is ours too. The plan is made beforehand."""
+    import deep_gemm as real
+
+    w = x.workload
+    if x.step is None or w.call not in LOGITS_CALLS or w.heads not in (32, 64) or w.dim not in (32, 64, 128):
+        raise NotApplicable("takes only the indexer's logits, with 32 or 64 heads of size 32, 64 or 128")
+    given = x.step.keywords
+    if w.call == "logits":
+        return functools.partial(real.fp8_fp4_mqa_logits, **given)
+    if w.page not in (32, 64) or x.max_q not in (1, 2, 4):
+        raise NotApplicable("takes only pages of 32 or 64, and 1, 2 or 4 tokens")
+    clusters = real.get_num_sms() // (2 if x.max_q == 4 else 1)
+    plan = real.get_paged_mqa_logits_metadata(given["context_lens"], w.page, clusters)
+    return functools.partial(real.fp8_fp4_paged_mqa_logits, **given | {"schedule_meta": plan})
+
+
 def torch_topk(x: Inputs) -> Call:
     w = x.workload
     if w.call != "topk" or {*w.kv_lengths} != {w.kv} or x.max_q > 1 or w.topk > w.kv:
@@ -109,6 +126,8 @@ def load_peers(folder: str | Path) -> list[Contender]:
         Contender("FlashMLA", flash_mla),
         Contender("torch.topk", torch_topk),
     ]
+    if importlib.util.find_spec("deep_gemm"):
+        peers.append(Contender("DeepGEMM", deep_gemm))
     if importlib.util.find_spec("flashinfer"):
         from flashinfer_peers import PEERS
 

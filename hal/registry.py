@@ -21,6 +21,7 @@ _BUILT_IN = {
     "sgl_kernel": "attn_hal.adapters.sgl_kernel:SglKernelProvider",
     "flash_attn": "attn_hal.adapters.flash_attn:FlashAttnProvider",
     "ipex": "attn_hal.adapters.ipex:IpexProvider",
+    "deep_gemm": "attn_hal.adapters.deep_gemm:DeepGemmProvider",
     "triton": "attn_hal.fallbacks.triton:TritonProvider",
     "native": "attn_hal.fallbacks.native:NativeProvider",
     "torch": "attn_hal.fallbacks.reference:TorchProvider",

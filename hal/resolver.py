@@ -94,8 +94,9 @@ def _as_promised(signature: Signature, policy: Policy) -> Signature:
 def _order(signature: Signature) -> list[str]:
     order = list(registry.default_order())
     if device_info(signature.device).family == "sm90":  # Our kernels are tuned there.
-        order.remove("flashinfer")
-        order.insert(order.index("triton") + 1, "flashinfer")
+        for name in ("flashinfer", "deep_gemm"):
+            order.remove(name)
+            order.insert(order.index("triton") + 1, name)
     fastest = profile.for_layer(signature).providers.get(profile.phase_of(signature), ())
     if unknown := [name for name in fastest if name not in order]:  # A plug-in may have been removed since.
         warn_caller(f"attn_hal's profile names {unknown[0]!r}, which is no provider here")

@@ -15,7 +15,7 @@ AVX2 = frozenset({"avx2", "fma"})
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 AMX = AVX512 | {"avx512_bf16", "amx_tile", "amx_bf16"}
 _VENDORS = {"flash_mla", "vllm", "sgl_kernel", "sgl_fa3", "flash_attn", "flash_attn_3", "flash_attn_interface"}
-_VENDORS |= {"intel_extension_for_pytorch", "flashinfer", "aiter", "vllm_xpu_kernels", "sglang"}
+_VENDORS |= {"intel_extension_for_pytorch", "flashinfer", "aiter", "vllm_xpu_kernels", "deep_gemm", "sglang"}
 
 
 def nvidia(name, *capability, **facts):

@@ -26,7 +26,7 @@ from attn_hal.hal.settings import device_info, require_known, settings, split_na
 _MOST_JOBS = 16
 _GPU_BYTES_PER_JOB = 3 << 30  # A context, the kernels and the oracle's scores.
 # The providers that compile a kernel for each case, and so gain from several processes.
-_COMPILING = ("triton", "flashinfer", "aiter")
+_COMPILING = ("triton", "flashinfer", "aiter", "deep_gemm")
 
 Target = tuple[str, torch.device]
 

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import torch
 
+from attn_hal.conformance import Logits
 from attn_hal.conformance.cases import (
     ABSORBED,
     DECODE,
     DENSE,
     EXTEND,
     LATENT,
+    PAGED_LOGITS,
     PREFILL,
     PREFIXED,
     SPARSE_DECODE,
@@ -73,4 +75,9 @@ EDGES = {
     "sparse-decode-head-major": replace(SPARSE_DECODE, queries=2, layout="head_major"),
     "sparse-prefill-fused": replace(SPARSE_PREFILL, heads=128, layout="fused"),
     "sparse-prefill-base-2": replace(SPARSE_PREFILL, log2=True),
+    "logits-unaligned": Logits(layout="unaligned", relative=True),
+    "logits-one-row": Logits(ranges=((5, 77),), keys=77, dim=64),
+    "logits-backwards": Logits(ranges=((290, 3),) * 4 + ((400, 500), (10, 999)), relative=True),
+    "paged-logits-half": replace(PAGED_LOGITS, later_spelling=True, logits_dtype=torch.float16, layout="head_major"),
+    "paged-logits-all-empty": replace(PAGED_LOGITS, lengths=(0, 0), queries=2, clean=True),
 }

@@ -7,8 +7,17 @@ import torch
 
 import attn_hal
 from attn_hal.cli.check_worker import judge
-from attn_hal.conformance import Case, compare, verify
-from attn_hal.conformance.cases import DECODE, DENSE, EXTEND, LATENT, PREFILL, SPARSE_DECODE, SPARSE_PREFILL
+from attn_hal.conformance import Case, Logits, compare, verify
+from attn_hal.conformance.cases import (
+    DECODE,
+    DENSE,
+    EXTEND,
+    LATENT,
+    PAGED_LOGITS,
+    PREFILL,
+    SPARSE_DECODE,
+    SPARSE_PREFILL,
+)
 from attn_hal.hal.resolver import obstacle_of
 from tests.adapters.edges import EDGES
 from tests.conftest import missing
@@ -49,7 +58,9 @@ def _captured(call):
 
 
 @pytest.mark.parametrize("name", EDGES)
-@pytest.mark.parametrize("provider", [*_ON_GPU, pytest.param("flashinfer", marks=pytest.mark.gpu), "ipex"])
+@pytest.mark.parametrize(
+    "provider", [*_ON_GPU, *(pytest.param(name, marks=pytest.mark.gpu) for name in ("flashinfer", "deep_gemm")), "ipex"]
+)
 def test_edges(provider, name, pytestconfig):
     status, detail = judge(Case(name, "edges", EDGES[name]), provider, _usable(pytestconfig, provider))
     assert status != "WRONG", detail
@@ -168,5 +179,22 @@ def test_flashinfer_decodes_without_a_wait_and_in_a_graph(spec, pytestconfig):
         verify(call)
         graph, results = _captured(call)
     call.arguments["q"].neg_()
+    graph.replay()
+    compare(call, results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "spec",
+    [Logits(clean=True), Logits(later_spelling=True), *(replace(PAGED_LOGITS, queries=count) for count in (1, 2, 3))],
+    ids=["packed", "relative", "decode", "2-tokens", "3-tokens"],
+)
+def test_deep_gemm_scores_in_a_graph(spec, pytestconfig):
+    call = spec.build(_usable(pytestconfig, "deep_gemm"))
+    with attn_hal.use("deep_gemm"):
+        verify(call)
+        narrow = {"block_table": call.arguments["block_table"][:, :1]} if spec.page_size else {}
+        graph, results = _captured(call.replace(**narrow))
+    call.arguments["weights"].neg_()
     graph.replay()
     compare(call, results)

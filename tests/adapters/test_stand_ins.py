@@ -8,14 +8,16 @@ import torch
 
 import attn_hal
 from attn_hal.cli.check_worker import judge
-from attn_hal.conformance import CASES, Case, verify
-from attn_hal.conformance.cases import DECODE, EXTEND, LATENT, PREFILL
+from attn_hal.conformance import CASES, Case, compare, verify
+from attn_hal.conformance.cases import DECODE, EXTEND, LATENT, PAGED_LOGITS, PREFILL
 from tests.adapters.edges import EDGES
-from tests.adapters.stand_ins import aiter, flash_attn, flash_mla, flashinfer, intel, module, package, vllm
+from tests.adapters.stand_ins import aiter, deep_gemm, flash_attn, flash_mla, flashinfer, intel, module, package, vllm
 
 _ALL = {case.name: case for case in (*CASES, *(Case(name, "edges", spec) for name, spec in EDGES.items()))}
 _MLA = {name for name in _ALL if name.startswith(("mla", "sparse", "v4"))}
+_LOGITS = {name for name in _ALL if name.startswith(("logits", "paged-logits"))}
 
+_FP8_LOGITS = " ".join(name for name in _LOGITS if not name.endswith(("odd-sizes", "mxfp4")))
 _DENSE_MLA = "mla-decode mla-verify mla-long mla-empty-rows"
 _FP8_MLA = "mla-fp8-q-and-cache"
 _SGLANG_FA4 = "sglang.kernels.ops.attention.flash_attn.cute"
@@ -63,6 +65,9 @@ RELEASES = {
     "trtllm-gen": ("flashinfer", "b200", flashinfer.release(), f"{_ENGINE} one-descale {_DENSE_MLA} {_FP8_MLA}"),
     "xqa": ("flashinfer", "rtx5090", flashinfer.release(), "decode-paged pages-of-64-window pages-of-64-fp8-cache"),
     "aiter": ("aiter", "mi300", aiter.release(), f"{_VARLEN} {_ENGINE} softcap-decode fnuz-one-descale"),
+    "deep_gemm-earlier": ("deep_gemm", "h100", deep_gemm.earlier(), _FP8_LOGITS),
+    "deep_gemm-later": ("deep_gemm", "b200", deep_gemm.later(), f"{_FP8_LOGITS} logits-mxfp4 paged-logits-mxfp4"),
+    "deep_gemm-in-vllm": ("deep_gemm", "h100", deep_gemm.later("vllm.third_party.deep_gemm"), "logits-packed"),
     "sgl-kernel-xpu": ("sgl_kernel", "xpu", intel.sgl_xpu(), f"{_ENGINE} pages-of-64-fp8-cache"),
     "vllm-xpu": ("vllm", "xpu", intel.vllm_xpu(), f"{_ENGINE} {_PAGED} pages-of-64-fp8-cache"),
     "ipex-cpu": ("ipex", "cpu", [intel.ipex("cpu")], f"{_VARLEN} decode-paged shared-first-page one-kv-head-extend"),
@@ -89,7 +94,7 @@ def release(process, monkeypatch):
 def test_right_or_refused(release, name):
     provider, required = release(name), RELEASES[name][3].split()
     # Building a call only to see it refused for its op is most of this test's time.
-    groups = [group for group in (_MLA, _ALL.keys() - _MLA) if group & set(required)]
+    groups = [group for group in (_MLA, _LOGITS, _ALL.keys() - _MLA - _LOGITS) if group & set(required)]
     groups = [required] if name in _REPACKAGED else groups
     outcomes = {case: judge(_ALL[case], provider, "cpu") for group in groups for case in sorted(group)}
     assert {case: detail for case, (status, detail) in outcomes.items() if status == "WRONG"} == {}
@@ -114,6 +119,20 @@ def test_flash_mla_plans_for_a_limited_batch(release, name):
         return attn_hal.explain(many.callable, **many.arguments)
 
     assert explain(4096).provider == provider and "at most 4,096 sequences" in str(explain(4097))
+
+
+@pytest.mark.parametrize("queries", [2, 3])
+def test_deep_gemm_follows_each_tokens_length(release, queries):
+    call = replace(PAGED_LOGITS, queries=queries, lengths=(200, 66)).build()
+    call = call.replace(context_lens=call.arguments["context_lens"].flip(1))
+    with attn_hal.use(release("deep_gemm-later")):
+        verify(call)
+
+
+def test_deep_gemms_own_result_reaches_a_compiled_caller(release):
+    call = PAGED_LOGITS.build()
+    with attn_hal.use(release("deep_gemm-earlier")):
+        compare(call, [torch.compile(call.callable, backend="eager", fullgraph=True)(**call.arguments)])
 
 
 @pytest.mark.parametrize("name", ["flash_mla-tensor-plans", "flash_mla-object-plans", "flash_mla-hygon"])

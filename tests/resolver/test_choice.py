@@ -25,6 +25,7 @@ DEFAULT_ORDER = (
     "sgl_kernel",
     "flash_attn",
     "ipex",
+    "deep_gemm",
     "triton",
     "native",
     "torch",
