@@ -138,10 +138,15 @@ def in_turns(one_round, folder):
     return {name: [rates[name] for rates in rounds] for name in sorted(rounds[0])}
 
 
-def main(folder):
+def run_sparse_layer(job, folder):
+    from tests.engines.with_sglang import sparse_rig
+
+    return {"ready at": sparse_rig.main("cuda", Path(job["options"]["model_path"]).name)}
+
+
+def run_engine(job, folder):
     from sglang.srt.entrypoints.engine import Engine
 
-    job = json.loads((folder / "job.json").read_text())
     engine = Engine(**job["options"])
     result = {"ready at": time.time()}
     result["seconds to ready"] = result["ready at"] - job["started at"]
@@ -157,6 +162,12 @@ def main(folder):
             result["same bits"] = repeatability(engine)
         if not job["is timed"]:
             result["errors"] = errors_against_float32(job["options"]["model_path"], answered)
+    return result
+
+
+def main(folder):
+    job = json.loads((folder / "job.json").read_text())
+    result = (run_sparse_layer if job["task"] == "layer" else run_engine)(job, folder)
     (folder / "result.json").write_text(json.dumps(result))
     os._exit(0)  # The caller ends the engine's other processes.
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 RELEASES = ("0.5.4", "1.0.1")
-OURS, OWN, REAL_FA3 = ("fa3", "attn_hal_mla"), "triton", "real_fa3"
+_MLA = "fa3", "attn_hal_mla"
+OURS, OWN, REAL_FA3 = (*_MLA, "dsa"), "triton", "real_fa3"
 TIMED_MODEL = "llama8b"
 WAVES = "checked", "timed", "sampled"  # The engines of one wave run side by side, and fit in 80 GB.
 
@@ -14,6 +15,7 @@ class Job:
     """`task` is check, speculate, deterministic, speed, or start (from an empty Triton cache), also unwarmed.
 
     It may also be samples (of one long prompt), and shared (the same, with its prefix read once).
+    A layer job has no engine, and its `model` is the cache's type.
     """
 
     release: str
@@ -72,12 +74,13 @@ def _on(release: str, model: str, *backends: str, task: str = "check") -> list[J
 
 
 JOBS = [
-    *(job for release in RELEASES for job in _on(release, "llama", "fa3", OWN) + _on(release, "deepseek", *OURS, OWN)),
+    *(job for release in RELEASES for job in _on(release, "llama", "fa3", OWN) + _on(release, "deepseek", *_MLA, OWN)),
     *_on("0.5.4", "gemma2", "fa3", OWN),
     *_on("1.0.1", "granite", "fa3", OWN),
     *_on("1.0.1", "llama", "fa3", OWN, task="speculate"),
     *(Job(release, "llama", "fa3", "deterministic") for release in RELEASES),
-    *_on("1.0.1", "deepseek", *OURS, task="deterministic"),
+    *_on("1.0.1", "deepseek", *_MLA, task="deterministic"),
+    *(Job("1.0.1", cache, "dsa", "layer") for cache in ("bf16", "fp8")),
     *(Job("1.0.1", model, "fa3", task) for model in ("llama", "deepseek") for task in ("start", "unwarmed")),
     *_on("1.0.1", TIMED_MODEL, "fa3", REAL_FA3, OWN, task="speed"),
     *(Job("1.0.1", TIMED_MODEL, "fa3", task) for task in ("samples", "shared")),

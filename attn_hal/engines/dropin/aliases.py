@@ -31,9 +31,12 @@ _FLASH_MLA = names_from("engines.dropin.vendor_spellings", "get_mla_decoding_met
     "get_mla_metadata",
     "get_mla_metadata_dense_fp8",
 )
+_TOPK = names_from(
+    "engines.dropin.topk", "fast_topk_v2", "fast_topk_transform_fused", "fast_topk_transform_ragged_fused"
+)
 # For each module, the names that become ours.
 ALIASES = {
-    "sgl_kernel": _MERGE,
+    "sgl_kernel": _MERGE | _TOPK,
     "sgl_kernel.attention": _MERGE,
     "sgl_kernel.flash_attn": _FLASH_ATTN,
     "sgl_kernel.flash_mla": _FLASH_MLA
@@ -43,10 +46,8 @@ ALIASES = {
     "flash_mla.flash_mla_interface": _FLASH_MLA,
     "sglang.srt.layers.attention.flashattention_interface": _FLASH_ATTN,
 }
-# These of sgl_kernel are ours only where it is missing, since ours have not been timed beside them.
-_TOPK = "fast_topk_v2", "fast_topk_transform_fused", "fast_topk_transform_ragged_fused"
 # How the names begin that run a kernel. The others only make metadata.
-_KERNELS = "flash_", "merge_"
+_KERNELS = "flash_", "merge_", "fast_topk_"
 # SGLang imports these on every device, whether or not a model will call them: one name, and any name in some modules.
 # Other modules stay missing, because SGLang has fallbacks for that.
 _IMPORTED_REGARDLESS = ("flash_mla", "fused_norm_rope_attn_rope_cast")
@@ -104,8 +105,6 @@ def _other_name(module: str, name: str) -> Any:
     real = _real(module)
     if real is not None and (hasattr(real, name) or (module, name) != _IMPORTED_REGARDLESS):
         return getattr(real, name)
-    if module == "sgl_kernel" and name in _TOPK:
-        return getattr(importlib.import_module("attn_hal.engines.dropin.topk"), name)
     problem = f"{module}.{name} is not part of attn_hal, and the real {module} {_failures.get(module, 'lacks it')}"
     if (_wants_placeholders(module) and not name.startswith("__")) or (module, name) == _IMPORTED_REGARDLESS:
         return _placeholder(name, problem)

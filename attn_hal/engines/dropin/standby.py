@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_compiling
 
 from attn_hal.adapters import packages
-from attn_hal.engines.dropin.vendor_spellings import UNTIMED, with_own_plan, without_idle_descales
+from attn_hal.engines.dropin.vendor_spellings import left_to_the_package, with_own_plan, without_idle_descales
 from attn_hal.hal.errors import UnsupportedError
 from attn_hal.hal.policy import Policy, current
 from attn_hal.hal.resolver import obstacle_of
@@ -20,7 +20,7 @@ _logger = logging.getLogger("attn_hal")
 _PROVIDERS = {"sgl_fa3": "sgl_kernel", "flash_attn_interface": "flash_attn", "flash_attn_3": "flash_attn"}
 _DECLINING = Policy(declines=True)
 _HOSTS = "cpu", "meta"
-_NOT_TIMED = "our kernel for it has not been timed"
+_SLOWER = "ours could be slower on this device"
 _standbys: list["Standby"] = []  # A function that runs while tracing can be given only a number.
 
 
@@ -88,7 +88,7 @@ def in_place_of(
     if not (standby.installed or descales):
         return ours
     _standbys.append(standby)
-    untimed = UNTIMED.get(name)
+    is_left = left_to_the_package(name)
     position = list(parameters).index("q_descale") if descales else 0
     takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
@@ -97,7 +97,7 @@ def in_place_of(
         devices = [each.device for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
         if devices and _takes_over_device(index, devices[0]):
             return standby.function(*args, **kwargs)  # type: ignore[misc]
-        if untimed and untimed(args, kwargs) and _takes_over_in_graph(index, _NOT_TIMED):
+        if is_left and is_left(args, kwargs) and _takes_over_in_graph(index, _SLOWER):
             return standby.function(*args, **kwargs)  # type: ignore[misc]
         unknown = [keyword for keyword in kwargs if keyword not in names]
         if not (unknown and not takes_any_keyword and _takes_over_in_graph(index, f"it has {', '.join(unknown)}")):
@@ -128,8 +128,8 @@ def in_place_of(
             return traced(own, own_keywords, args, kwargs)
         if not standby.is_allowed():
             return ours(*own, **own_keywords)
-        if untimed and untimed(args, kwargs):
-            return passed_on(UnsupportedError(_NOT_TIMED), own, own_keywords, args, kwargs)
+        if is_left and is_left(args, kwargs):
+            return passed_on(UnsupportedError(_SLOWER), own, own_keywords, args, kwargs)
         token = current.set(_DECLINING)
         try:
             return ours(*own, **own_keywords)

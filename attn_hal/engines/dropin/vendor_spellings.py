@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn_hal import flash_mla
 from attn_hal.hal.formats import V32, format_of
+from attn_hal.hal.resolver import obstacle_of
 
 _HALF = torch.bfloat16, torch.float16
 _DESCALES = "q_descale", "k_descale", "v_descale"
@@ -44,8 +45,28 @@ def _is_v4_on_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return (isinstance(extra, Tensor) and extra.dim() == 4) or (packed is not None and packed.name != V32.name)
 
 
-# For each function, whether a call would reach a kernel of ours that has not been timed. The real package keeps those.
-UNTIMED = {"flash_mla_with_kvcache": _is_v4_on_gpu}
+@torch.compiler.assume_constant_result
+def _lacks_hopper_kernels(device: torch.device) -> bool:
+    if device.type == "cpu" or obstacle_of("triton", device):
+        return device.type != "cpu"
+    from attn_hal.fallbacks.triton.target import target_of  # It needs Triton.
+
+    return not target_of(device).gluon
+
+
+def _is_off_hopper(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """There our top-k is the portable one, and DeepGEMM as a provider would plan again in each layer."""
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, Tensor):
+            return _lacks_hopper_kernels(each.device)
+    return False
+
+
+def left_to_the_package(name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], bool] | None:
+    """Whether a call of this function could be slower through us, which only the device and the format decide."""
+    if name == "flash_mla_with_kvcache":
+        return _is_v4_on_gpu
+    return _is_off_hopper if "topk" in name or "logits" in name else None
 
 
 def without_idle_descales(

@@ -81,7 +81,7 @@ HOOKS = (
          patches.supply_merge, _MERGE, optional=True),
 
     Hook("resolve_fp8_mqa_logits_fn", (f"{_ATTENTION}.dsa.utils",), sparse.supply_logits, _INDEXER, optional=True),
-    Hook("topk_transform_paged_v2", (_JIT_TOPK,), sparse.supply_topk_on_cpu, _INDEXER, optional=True),
+    Hook("topk_transform_paged_v2", (_JIT_TOPK,), sparse.supply_topk, _INDEXER, optional=True),
 
     Hook("ModelRunner.model_specific_adjustment", (_RUNNER,), patches.allow_mla_on_cpu, _CPU, optional=True),
     Hook("support_triton", ("srt.utils.common",), patches.avoid_triton_on_cpu, _CPU, optional=True),

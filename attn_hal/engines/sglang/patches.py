@@ -43,26 +43,27 @@ def _on_musa() -> bool:
 
 
 def register_backends(module: Any, backends: dict[str, Any]) -> None:
-    vendors_fa3 = backends.get("fa3")
+    vendors_fa3, own_dsa = backends.get("fa3"), backends.get("dsa")
+
+    def warmed(runner: Any, backend: Any, calls: str) -> Any:
+        warming = _ours("engines.sglang.warming")
+        warming.warm(runner, getattr(warming, calls)(runner, backend))
+        return backend
 
     def fa3(runner: Any) -> Any:
         if vendors_fa3 and any(getattr(module, flag, False) for flag in ("_is_musa", "_is_sail")):
             return vendors_fa3(runner)
         flash = importlib.import_module("sglang.srt.layers.attention.flashattention_backend")
-        backend = flash.FlashAttentionBackend(runner)
-        warming = _ours("engines.sglang.warming")
-        warming.warm(runner, warming.calls_of_fa3(runner, backend))
-        return backend
+        return warmed(runner, flash.FlashAttentionBackend(runner), "calls_of_fa3")
 
     def mla(runner: Any) -> Any:
-        backend = _mla_backend().MlaBackend(runner)
-        warming = _ours("engines.sglang.warming")
-        warming.warm(runner, warming.calls_of_mla(runner, backend))
-        return backend
+        return warmed(runner, _mla_backend().MlaBackend(runner), "calls_of_mla")
 
     # Under SGLang's own name, because model code dispatches on it.
     backends["fa3"] = fa3
     backends.update(dict.fromkeys(MLA_BACKEND_NAMES, mla))
+    if own_dsa and not getattr(module, "_is_sail", False):
+        backends["dsa"] = lambda runner: warmed(runner, own_dsa(runner), "calls_of_dsa")
 
 
 def list_mla_backends(module: Any, names: list[str]) -> None:

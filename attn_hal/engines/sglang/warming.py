@@ -14,7 +14,7 @@ import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from torch import Tensor
 
-from attn_hal import warming
+from attn_hal import flash_mla, indexer, warming
 from attn_hal.engines.sglang.layers import has_scale, options_of, scale_of
 from attn_hal.engines.sglang.mla_layout import Layout
 from attn_hal.engines.sglang.releases import is_deterministic
@@ -27,6 +27,7 @@ Calls = Iterator["partial[Any]"]
 _BATCH, _QUERIES = 2, (1, 2, FEW_QUERIES + 1)  # Decode, verify and prefill may each have their own provider.
 # SGLang quantizes q along with the cache only up to this head size. Some releases run larger heads on FA4.
 _FA3_HEAD_SIZE = 256
+_FEWEST_PACKED_HEADS = 32  # SGLang pads the indexer's heads to this in prefill.
 
 
 def warm(runner: Any, calls: Calls) -> None:
@@ -58,6 +59,18 @@ def calls_of_mla(runner: Any, backend: Any) -> Calls:
             yield from model.mla_calls(layer, sinks, backend)
         elif not has_scale(layer):
             yield from model.expanded_calls(layer, options_of(layer, sinks))
+
+
+def calls_of_dsa(runner: Any, backend: Any) -> Calls:
+    model = _Model(runner)
+    yield from model.topk_calls(backend)
+    if not (torch.version.hip or runner.device == "xpu"):  # There SGLang has other packages for the logits.
+        yield from model.logits_calls()
+    for layer, _ in model.layers():
+        if not model.has_expanded_heads(layer):
+            yield from model.sparse_calls(layer, backend)
+        elif getattr(backend, "supports_mha_one_shot", True):  # Short prompts are attended to densely.
+            yield from model.expanded_calls(layer, {"softmax_scale": layer.scaling, "causal": True}, merged=False)
 
 
 class _Model:
@@ -122,17 +135,65 @@ class _Model:
                 q = self.empty(_BATCH * (layout.max_queries or 1), layer.tp_q_head_num, layer.head_dim)
                 yield backend.call_on_cache(q, cache, scale_of(layer, cache), layout, layer, sinks)
 
-    def expanded_calls(self, layer: Any, options: dict[str, Any]) -> Calls:
+    def expanded_calls(self, layer: Any, options: dict[str, Any], merged: bool = True) -> Calls:
         """Prefill of an MLA model: the new tokens, then a long prefix in chunks, which are merged."""
-        if is_deterministic(self._runner):
+        if merged and is_deterministic(self._runner):
             return
         heads, offsets = layer.tp_q_head_num, self._ints(_BATCH + 1)
         q, v = self.empty(_BATCH, heads, layer.head_dim), self.empty(_BATCH, heads, 2 * layer.v_head_dim)
         with_lse = options | {"return_softmax_lse": True}
-        forms = options, with_lse, with_lse | {"causal": False, "sinks": None}
+        forms = [options] + [with_lse, with_lse | {"causal": False, "sinks": None}] * merged
         for form, most in itertools.product(forms, _QUERIES):
             yield partial(flash_attn_varlen_func, q, q, v[..., layer.v_head_dim :], offsets, offsets, most, 2, **form)
-        yield self._merge(layer)
+        if merged:
+            yield self._merge(layer)
+
+    def logits_calls(self) -> Calls:
+        page, rows, floats = self._runner.page_size, self._ints(_BATCH), partial(self.empty, dtype=torch.float32)
+        indexers = (each for each in self._runner.model.modules() if type(each).__name__ == "Indexer")
+        for heads, dim in {(each.n_heads, each.head_dim) for each in indexers}:
+            fp8, padded = partial(self.empty, dtype=torch.float8_e4m3fn), max(heads, _FEWEST_PACKED_HEADS)
+            q, keys = fp8(_BATCH, padded, dim), (fp8(_BATCH, dim), floats(_BATCH))
+            yield partial(indexer.fp8_mqa_logits, q, keys, floats(_BATCH, padded), rows, rows, False)
+            q, cache = fp8(_BATCH, 1, heads, dim), self.empty(1, page, 1, dim + 4, dtype=torch.uint8)
+            table = self._ints(_BATCH, 1)
+            yield partial(indexer.fp8_paged_mqa_logits, q, cache, floats(_BATCH, heads), table, table, None, page)
+
+    def topk_calls(self, backend: Any) -> Calls:
+        """The picks become slots by a table of pages, by a table of tokens, or by an offset."""
+        page, k, rows = self._runner.page_size, backend.dsa_index_topk, self._ints(_BATCH)
+        topk, table = partial(indexer.topk, self.empty(_BATCH, k, dtype=torch.float32), rows, k), self._ints(_BATCH, k)
+        yield partial(topk, page_table=table, page_size=page)
+        yield partial(topk, page_table=table, page_size=page, row_to_batch=rows, row_starts=rows)
+        yield partial(topk, page_table=table, row_to_batch=rows)
+        if backend.dsa_kv_cache_store_fp8 and backend.dsa_prefill_impl != "flashmla_kv":
+            yield from (partial(topk, offsets=rows, row_starts=starts) for starts in (None, rows))
+
+    def sparse_calls(self, layer: Any, backend: Any) -> Calls:
+        """The `dsa` backend has a choice of kernels for prefill and for decode. Three of them reach us."""
+        fp8, width, latent = backend.dsa_kv_cache_store_fp8, layer.head_dim, layer.v_head_dim
+        automatic = {"flashmla_auto": "flashmla_kv" if fp8 else "flashmla_sparse"}
+        chosen = {automatic.get(name, name) for name in (backend.dsa_prefill_impl, backend.dsa_decode_impl)}
+        picks, rows = self._ints(_BATCH, 1, backend.dsa_index_topk), self._ints(_BATCH)
+        kv = self.empty(_BATCH, 1, 1, width)
+        if "flashmla_kv" in chosen:
+            q = self.empty(_BATCH, 1, backend.flashmla_kv_num_q_heads, width)
+            cache = self.empty(1, self._runner.page_size, 1, backend.kv_cache_dim, dtype=torch.float8_e4m3fn)
+            named: dict[str, Any] = {"indices": picks, "kv_format": getattr(backend, "flashmla_kv_format", None)}
+            yield partial(flash_mla.flash_mla_with_kvcache, q, cache, None, rows, latent, None, **named)
+        if "flashmla_sparse" in chosen:
+            q = self.empty(
+                _BATCH, max(layer.tp_q_head_num, getattr(backend, "flashmla_sparse_head_padding", 64)), width
+            )
+            prefill = partial(flash_mla.flash_mla_sparse_fwd, q, kv[:, 0], picks, layer.scaling, latent)
+            yield partial(prefill, topk_length=rows, return_log2_lse=True)
+        if "fa3" in chosen:
+            q = self.empty(_BATCH, layer.tp_q_head_num, width)
+            yield partial(
+                flash_attn_with_kvcache, q[..., latent:], kv[..., latent:], kv[..., :latent], qv=q[..., :latent],
+                only_qv=width == latent, page_table=picks[:, 0], cache_seqlens=rows, causal=True,
+                cu_seqlens_q=self._ints(_BATCH + 1), max_seqlen_q=1, num_splits=backend.num_splits,
+            )  # fmt: skip
 
     def vision_calls(self) -> Calls:
         encoders = (m for m in self._runner.model.modules() if _runs_fa3(getattr(m, "qkv_backend", None)))

@@ -1,5 +1,6 @@
-"""The calls that SGLang's `dsa` indexer makes, through its own resolvers and top-k backend, on the CPU."""
+"""SGLang's `dsa` indexer on the CPU: each call through its resolvers and top-k backend, and then a whole layer."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -69,3 +70,15 @@ def test_prefill(dsa, backend):
         (dsa.TopkTransformMethod.PAGED, plain.replace(page_table=table, page_size=64, row_to_batch=owners)),
     ):
         compare(expected, [backend.topk_transform(logits, lengths, K, method, metadata, offsets, starts, starts)])
+
+
+@pytest.mark.parametrize("cache", ["bf16", "fp8"])
+def test_the_real_indexer_and_backend_agree_with_float64(dsa, tmp_path, cache):
+    from tests.engines.with_sglang import launch
+
+    log, variables = tmp_path / "log", {"TRITON_INTERPRET": "1", "ATTN_HAL_LOG": "1"}
+    with launch.started("tests.engines.with_sglang.sparse_rig", ["cpu", cache], log, variables) as process:
+        assert process.wait(300) == 0, log.read_text()[-6000:]
+    attention = {"flash_mla_with_kvcache"} if cache == "fp8" else {"flash_mla_sparse_fwd", "flash_attn_with_kvcache"}
+    served = set(re.findall(r"attn_hal: native serves (\w+)", log.read_text()))
+    assert served == {"fp8_mqa_logits", "fp8_paged_mqa_logits", "topk", *attention}
