@@ -15,8 +15,8 @@ constexpr int64_t kMinWideRows = 128;
 // These two keep a task's working set in L2.
 constexpr int64_t kRowStateBytes = 512 << 10;
 constexpr int64_t kTileBytes = 256 << 10;
-// What a narrow task prefetches at a time.
-constexpr int64_t kNarrowTileBytes = 128 << 10;
+// What a task of several heads prefetches at a time.
+constexpr int64_t kFetchBytes = 128 << 10;
 // Every part of a split writes a record for each row, which must stay small beside the keys that it reads.
 constexpr int64_t kMinSplitKeys = 64, kMinSplitKeysPerRow = 4;
 // Parts are multiples of the commonest page, within which AMX reads keys in place.
@@ -29,7 +29,7 @@ constexpr double kRowCostInKeys = 64;
 constexpr double kMinTaskCost = 1 << 20;
 // Tasks are cut in rounds of one for each thread, and a round takes most of the work that is left. So they begin large,
 // which is cheap, and end small, which evens out the threads.
-constexpr double kRoundOfWorkLeft = 0.85, kLeastRoundOfAllWork = 0.1;
+constexpr double kRoundOfWorkLeft = 0.72, kLeastRoundOfAllWork = 0.08;
 constexpr int64_t kCombineBytes = 32 << 10;
 
 class Scheduler {
@@ -115,23 +115,23 @@ class Scheduler {
     // Sparse rows are all alike, so they need no fixed steps.
     if (narrow && call_.invariant && !call_.sparse()) return kInvariantStepKeys;
     // Fewer keys leave room for more of their heads.
-    const bool crowded = call_.kv_heads > 1 && kNarrowTileKeys * call_.kv_heads * head_bytes() > kNarrowTileBytes;
+    const bool crowded = call_.kv_heads > 1 && kNarrowTileKeys * call_.kv_heads * head_bytes() > kFetchBytes;
     if (narrow) return crowded ? kNarrowTileKeys / 2 : kNarrowTileKeys;
     return std::clamp<int64_t>(kTileBytes / (2 * width_) / 64 * 64, 128, kMaxTileKeys);
   }
 
   static int64_t least_keys(int64_t rows) { return std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows); }
 
-  // Where a token's heads lie side by side, a narrow task takes many of them and so reads memory in long runs.
+  // Where a token's heads lie side by side, a task with few rows takes many of them and so reads memory in long runs.
   int64_t adjacent_heads(int64_t rows, int64_t keys, int64_t tile) const {
     if (std::max(call_.k_strides.head, call_.v_strides.head) > head_bytes()) return 1;
     // Long runs matter more than a small tile, and an invariant call can't take fewer keys.
-    const int64_t bytes = call_.invariant ? 2 * kNarrowTileBytes : kNarrowTileBytes;
-    const int64_t fitting = std::min(bytes / (tile * head_bytes()), row_limit() / stored_rows(rows));
-    int64_t heads = ceil_div(call_.kv_heads, ceil_div(call_.kv_heads, std::max<int64_t>(fitting, 1)));
-    // It takes fewer if even its shortest part would be over half of a thread's work.
+    const int64_t fetched = (call_.invariant ? 2 : 1) * kFetchBytes / (std::clamp<int64_t>(keys, 1, tile) * head_bytes());
+    const int64_t fitting = std::max<int64_t>(std::min(fetched, row_limit() / stored_rows(rows)), 1);
+    int64_t heads = ceil_div(call_.kv_heads, ceil_div(call_.kv_heads, fitting));
+    // It takes fewer if even its shortest part would be too dear. A narrow one may be half of a thread's work.
     const int64_t part_keys = std::min(keys, call_.invariant ? kSegmentKeys : least_keys(rows));
-    const double most = std::max(total_cost_ / (call_.threads * 1.8), kMinTaskCost);
+    const double most = rows > kNarrowRows ? share_ : std::max(total_cost_ / (call_.threads * 1.8), kMinTaskCost);
     while (heads > 1 && call_.threads > 1 && cost(part_keys, rows, heads) > most) heads = ceil_div(heads, 2);
     return heads;
   }
@@ -152,7 +152,7 @@ class Scheduler {
   // Adds the tasks for these rows of every KV head, and returns their split. With `partial` there is always one.
   int64_t add_tasks(Rows rows, Span keys, bool partial) {
     const bool narrow = std::max(rows.count, rows.sequence->queries * group_) <= kNarrowRows;
-    const int64_t tile = tile_keys(narrow), heads = narrow ? adjacent_heads(rows.count, keys.size(), tile) : 1;
+    const int64_t tile = tile_keys(narrow), heads = adjacent_heads(rows.count, keys.size(), tile);
     schedule_.max_rows = std::max(schedule_.max_rows, heads * stored_rows(rows.count));
     schedule_.max_heads = std::max(schedule_.max_heads, heads);
     schedule_.max_tile_keys = std::max(schedule_.max_tile_keys, tile);

@@ -229,7 +229,7 @@ class Attention {
 
 // Runs tasks until the queue has no more.
 inline void attend(const Call& call, const Schedule& schedule, Queue& queue, char* memory, char* partials) {
-  Feed feed(call, schedule, queue, partials);
+  Feed feed(call, queue);
   const bool takes_format = NarrowProducts::kScoresByGroups || !scores_by_groups(call.kv_format);
   while (const Task* const task = feed.next_task()) {
     const Workspace workspace(call, schedule, task->tile_keys, memory);

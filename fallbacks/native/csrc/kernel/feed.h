@@ -6,8 +6,7 @@
 
 class Feed {
  public:
-  Feed(const Call& call, const Schedule& schedule, Queue& queue, const char* partials)
-      : call_(call), schedule_(schedule), queue_(queue), partials_(partials), reader_(call) {}
+  Feed(const Call& call, Queue& queue) : call_(call), queue_(queue), reader_(call) {}
 
   Lookahead lookahead;
 
@@ -52,15 +51,8 @@ class Feed {
 
   // With the last tile. A store to a line that is not in the cache stalls as a load does.
   void announce_results(const Task& task) {
-    const Rows& rows = task.rows;
-    if (task.split < 0) {
-      return announce(rows, call_.out, call_.out_strides, row_bytes(call_.out_format, call_.dim_v), rows_[2]);
-    }
-    const char* const first =
-        partials_ + record_offset(call_, schedule_.splits[task.split], task.part, rows.first_head, 0);
-    const int64_t count = rows.heads * rows.count, bytes = record_bytes(call_);
-    for (int64_t i = 0; i < count; ++i) rows_[2][i] = first + i * bytes;
-    announce(rows_[2], count, bytes);
+    if (task.split >= 0) return;
+    announce(task.rows, call_.out, call_.out_strides, row_bytes(call_.out_format, call_.dim_v), rows_[2]);
   }
 
   void announce(const Rows rows, const char* tensor, const Strides strides, int64_t bytes, const char** addresses) {
@@ -72,18 +64,13 @@ class Feed {
         addresses[head * rows.count + i] = first + head * group * strides.head;
       }
     }
-    announce(addresses, rows.heads * rows.count, bytes);
-  }
-
-  void announce(const char** addresses, int64_t count, int64_t bytes) {
+    const int64_t count = rows.heads * rows.count;
     std::fill(addresses + count, addresses + round_up(count, Lookahead::kStreams), addresses[0]);
     lookahead.add(addresses, count, 0, bytes);
   }
 
   const Call& call_;
-  const Schedule& schedule_;
   Queue& queue_;
-  const char* const partials_;
   TileReader reader_;
   const Task* task_ = nullptr;
   const Task* ahead_ = nullptr;  // Taken from the queue, with its first tile read.
