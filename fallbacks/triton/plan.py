@@ -9,7 +9,7 @@ from attn_hal.fallbacks.triton.plan_line import LinePlanner
 from attn_hal.fallbacks.triton.plan_queued import QueuePlanner
 from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
 from attn_hal.fallbacks.triton.run import Step, launching
-from attn_hal.fallbacks.triton.sizes import sizes_of
+from attn_hal.fallbacks.triton.sizes import most_visible_keys, sizes_of
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.fallbacks.triton.variants import Kernels, Variant
 from attn_hal.hal.ops import SPARSE_OPS, Feature, Request, Signature
@@ -58,18 +58,21 @@ class AttentionPlanner(Planner):
             tokens = min(tokens, max(int(request.max_seqlen_q), 1))
         rows, line_rows = tokens * self._group, self._line_rows
         mixed = request.seqused_q is not None or (varlen and sizes.q_tokens < tokens * sizes.sequences)
+        keys = most_visible_keys(sizes)
+        if varlen and Feature.VARLEN_KV in self.signature.features and sizes.k_capacity == sizes.q_tokens:
+            keys = min(keys, tokens)  # Self-attention, by the look of it.
         # Unless it splits keys to fill the device, the line has nothing on the kernel for short tiles.
-        short = rows > FEW_ROWS and self._queues.has_short_tiles(sizes) and self._fills_device(sizes, rows)
+        short = rows > FEW_ROWS and self._queues.has_short_tiles(keys) and self._fills_device(sizes, rows)
         if short or self._queues.may_share(sizes):
-            return self._queues.steps(sizes, 0)
+            return self._queues.steps(sizes, keys, 0)
         if rows <= line_rows or (not mixed and self._side_by_side(tokens)):
             return self._line.steps(sizes, rows, UNBOUNDED, mixed)
         # Short sequences stay on the line if their bits must not change, or if they would waste most of a tile.
         tile = self._kernels[Variant.PREFILL].tile
         wasteful = sizes.sequences > 1 and (tile.row_grain or tile.block_m) > 64
         if line_rows and (varlen or request.seqused_q is not None) and (self._invariant or wasteful):
-            return self._line.steps(sizes, line_rows, line_rows, mixed) + self._queues.steps(sizes, line_rows)
-        return self._queues.steps(sizes, 0)
+            return self._line.steps(sizes, line_rows, line_rows, mixed) + self._queues.steps(sizes, keys, line_rows)
+        return self._queues.steps(sizes, keys, 0)
 
     def _fills_device(self, sizes: Sizes, rows: int) -> bool:
         return bool(2 * sizes.sequences * self.signature.kv_heads * ceil_div(rows, 64) >= self.target.num_sms)

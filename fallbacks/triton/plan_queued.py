@@ -8,7 +8,6 @@ from attn_hal.fallbacks.triton.common.queue import HEADER_FLOATS, TABLES
 from attn_hal.fallbacks.triton.config import ceil_div, padded
 from attn_hal.fallbacks.triton.plan_line import MAX_SPLITS
 from attn_hal.fallbacks.triton.run import Step
-from attn_hal.fallbacks.triton.sizes import most_visible_keys
 from attn_hal.fallbacks.triton.variants import Kernels, Variant
 from attn_hal.hal.ops import Feature, Signature
 
@@ -16,7 +15,7 @@ _L2_BUDGET = 24 << 20
 _PARTIALS_BUDGET = 60 << 20
 # Up to this many keys, a tile takes less time than it takes to plan and to join splits. Up to the second, so do a few
 # rounds of tiles.
-_FEW_KEYS, _SOME_KEYS, _FEW_ROUNDS = 512, 1152, 3
+_FEW_KEYS, _SOME_KEYS, _FEW_ROUNDS = 384, 1152, 3
 # The shortest prefix worth sharing, in keys, and the bytes whose reading takes as long as it does to share any.
 _LEAST_PREFIX, _LEAST_SAVING = 512, 128 << 20
 
@@ -38,13 +37,13 @@ class QueuePlanner:
         least_rows = self._group * (1 if self._varlen else sizes.q_tokens)
         return bool(saving >= _LEAST_SAVING and 2 * least_rows <= self._kernels[Variant.PREFILL].tile.block_m)
 
-    def has_short_tiles(self, sizes: Sizes) -> bool:
-        return Variant.SHORT_TILES in self._kernels.variants and most_visible_keys(sizes) <= _FEW_KEYS
+    def has_short_tiles(self, keys: int) -> bool:
+        return Variant.SHORT_TILES in self._kernels.variants and keys <= _FEW_KEYS
 
-    def steps(self, sizes: Sizes, short_rows: int) -> list[Step]:
-        """Launches for the sequences of more than `short_rows` rows."""
-        kernel = self._kernels[Variant.SHORT_TILES if self.has_short_tiles(sizes) else Variant.PREFILL]
-        keys, shares = most_visible_keys(sizes), self.may_share(sizes)
+    def steps(self, sizes: Sizes, keys: int, short_rows: int) -> list[Step]:
+        """Launches for the sequences of more than `short_rows` rows, whose queries should see at most `keys`."""
+        kernel = self._kernels[Variant.SHORT_TILES if self.has_short_tiles(keys) else Variant.PREFILL]
+        shares = self.may_share(sizes)
         if not shares and (keys <= _SOME_KEYS or self._never_splits):
             row_tiles, tickets = self._tickets(sizes, kernel.tile.block_m)
             rounds = UNBOUNDED if keys <= _FEW_KEYS else _FEW_ROUNDS if keys <= _SOME_KEYS else 1

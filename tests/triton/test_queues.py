@@ -27,7 +27,7 @@ def _planned(spec, q_lens, k_lens, sms):
     request, signature = request_of(call.callable, **call.arguments)
     sizes = sizes_of(request)._replace(sequences=len(q_lens), q_tokens=sum(q_lens), cache_rows=2**20, k_capacity=2**20)
     planner = AttentionPlanner(signature, replace(target_of(signature.device), num_sms=sms))
-    plan, attend, _ = planner._queues.steps(sizes, 0)
+    plan, attend, _ = planner._queues.steps(sizes, sizes.k_capacity, 0)
     scratch, schedule = torch.empty(attend.scratch_floats, dtype=torch.int32), plan.sizes.schedule
     given = {
         "cu_seqlens_q": torch.tensor([0, *q_lens]).cumsum(0, dtype=torch.int32),
@@ -94,7 +94,7 @@ def test_split_turns_beside_decodes_and_a_prefill(spec):
 def test_short_tiles_are_taken_in_turn_with_no_plan(spec):
     call = spec.build()
     request, signature = request_of(call.callable, **call.arguments)
-    (step,) = AttentionPlanner(signature, target_of(signature.device))._queues.steps(sizes_of(request), 0)
+    (step,) = AttentionPlanner(signature, target_of(signature.device))._queues.steps(sizes_of(request), 200, 0)
     assert step.sizes.schedule.tickets > 2 * step.programs
     with attn_hal.use("triton"):
         verify(call)

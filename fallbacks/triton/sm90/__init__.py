@@ -96,6 +96,8 @@ def short_tiles(signature: Signature) -> Choice:
         return None
     tile = replace(choice[1], block_m=64, block_n=64, stages=2, query_stages=2, queries_in_registers=False)
     tile = replace(tile, tma_keys=_tma_keys(signature, 64), registers=128, producer_registers=88, resident=2)
+    if max(dim, dim_v) <= 64 and tile.tma_keys:
+        tile = replace(tile, registers=80, producer_registers=40, resident=3)
     return prefill_attention, tile
 
 
@@ -121,8 +123,7 @@ def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
     keys = 128 if dim <= 192 and dim_v <= 128 and not short_window else 64
     tile, small = replace(tile, block_n=keys, tma_keys=_tma_keys(signature, keys)), max(dim, dim_v) <= 128
     if not tile.tma_keys:
-        # Q is loaded after the tile's first keys, so it must not wait for room too.
-        return prefill_attention, replace(tile, query_stages=1 + (small and queued))
+        return prefill_attention, tile
     if not queued:
         return prefill_attention, replace(tile, stages=2 + short_window, producer_registers=72)
     # A third stage hides the page lookups.

@@ -37,6 +37,17 @@ def make_pipeline(STAGES: gl.constexpr, FILLERS: gl.constexpr, DRAINERS: gl.cons
 
 
 @gluon.jit
+def make_signal() -> Value:
+    """A pipeline of one stage that is only ever ready. It has one barrier, since a barrier must never be left unused.
+
+    Triton would give that one's memory to something else, which the hardware may overwrite with the barrier later.
+    """
+    ready = gl.allocate_shared_memory(gl.int64, [1, 1], mbarrier.MBarrierLayout())
+    mbarrier.init(ready.index(0), count=1)
+    return Pipeline(ready, ready)
+
+
+@gluon.jit
 def stage_of(pipe: Value, turn: Value) -> Value:
     return (turn.to(gl.uint32) % pipe.ready.shape[0]).to(gl.int32)
 

@@ -25,6 +25,7 @@ from attn_hal.fallbacks.triton.sm90.pipeline import (
     locate_block,
     look_up_block,
     make_pipeline,
+    make_signal,
     mark_ready,
     operand_buffers,
     plan_threads,
@@ -79,7 +80,7 @@ def make_buffers(P: Value, C: gl.constexpr) -> Value:
         make_pipeline(Q_STAGES, 32 * QUERY_WARPS if TMA else GROUP_THREADS, 1),
         make_pipeline(K_STAGES, 1 if TMA or WIDENS_K else GROUP_THREADS, CONSUMERS),
         make_pipeline(C.tile.stages, 1 if TMA or WIDENS_V else GROUP_THREADS, CONSUMERS),
-        make_pipeline(1, 1, 1),
+        make_signal() if TMA else gl.to_tensor(0),
     )
 
 
