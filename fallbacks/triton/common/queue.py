@@ -21,9 +21,9 @@ from attn_hal.fallbacks.triton.common.work import block_count, ceil_div, split_o
 NEXT_TICKET, LENGTH, COMPUTE_PROGRAMS, SPLIT_ROWS = tl.constexpr(0), tl.constexpr(2), tl.constexpr(4), tl.constexpr(5)
 HEADER_FLOATS = 32
 # Its tables. By rank: the entry, and its first ticket in each queue. By entry: its splits, its first slot, and
-# how many rows were split before it. The last four are the plan kernel's own.
+# how many rows were split before it. The last five are the plan kernel's own.
 ORDER, FIRST_TICKET, SPLIT_COUNT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(3)
-FIRST_SLOT, ROWS_BEFORE, DEMAND, TABLES = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6), tl.constexpr(10)
+FIRST_SLOT, ROWS_BEFORE, DEMAND, TABLES = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6), tl.constexpr(11)
 # Split rows are counted in multiples of this, so that no block of the combine kernel has two KV heads.
 ROW_MULTIPLE = tl.constexpr(4)
 # A search narrows by this much for each wait on memory.
@@ -33,7 +33,7 @@ _WAYS = tl.constexpr(4)
 class Cursor(NamedTuple):
     queue: Value
     ticket: Value  # -1 where it has to be claimed
-    length: Value  # of that queue
+    length: Value  # of that queue. With no plan, the tickets of the rounds before this one.
     other_length: Value
     queues_left: Value
 
@@ -75,13 +75,16 @@ def start_in_queue(P: Value, S: Value) -> Value:
 @triton.jit
 def _place_tile(S: Value, C: tl.constexpr, keys: Value, tiles: Value, local: Value) -> Value:
     """A KV head and a first row. The last rows, which see the most keys, come first, for as many heads as fit in L2."""
-    together = clamp(S.schedule.l2_keys // tl.maximum(keys, 1), 1, C.kv_heads)
     # Counting from the end puts the fewest heads first. At the end they would leave the device half idle.
     local = tiles * C.kv_heads - 1 - local
-    first_head = local // (tiles * together) * together
-    together = clamp(C.kv_heads - first_head, 1, together)
-    local -= first_head * tiles
-    return first_head + local % together, local // together * C.tile.block_m
+    kv_head, tile = local % C.kv_heads, local // C.kv_heads
+    if keys > S.schedule.l2_keys // C.kv_heads:
+        together = clamp(S.schedule.l2_keys // keys, 1, C.kv_heads)
+        first_head = local // (tiles * together) * together
+        together = clamp(C.kv_heads - first_head, 1, together)
+        local -= first_head * tiles
+        kv_head, tile = first_head + local % together, local // together
+    return kv_head, tile * C.tile.block_m
 
 
 @triton.jit
@@ -118,8 +121,10 @@ def _take_in_turn(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value:
         each = S.schedule.row_tiles * C.kv_heads
         index, local = ticket // each, ticket % each
     # Moving up by one in each round keeps a program from meeting the same tile of every sequence.
-    ticket += tl.where((ticket + 1) % programs == 0, 1, programs + 1)
-    return index, local, zero + 1, zero, Cursor(zero, ticket, zero, zero, (ticket < S.schedule.tickets).to(tl.int32))
+    next_round = cursor.length + programs
+    ticket = tl.where(ticket + 1 == next_round, next_round, ticket + programs + 1)
+    more = (ticket < S.schedule.tickets).to(tl.int32)
+    return index, local, zero + 1, zero, Cursor(zero, ticket, next_round, zero, more)
 
 
 @triton.jit
@@ -131,12 +136,18 @@ def take_from_queue(P: Value, S: Value, C: tl.constexpr, cursor: Value) -> Value
     seq, exists = load_entry(P, S, C, entry), local >= 0
     rows = seq.q_len * C.group
     tiles = tl.maximum(ceil_div(rows, C.tile.block_m), 1)
-    ordinal, local = local // (tiles * C.kv_heads), local % (tiles * C.kv_heads)
-    kv_head, first_row = _place_tile(S, C, seq.k_len // splits, tiles, local)
-    exists &= (ordinal < splits) & (rows > S.schedule.short_rows)
+    # The next tile's loads wait for this, and each division takes as long as a load.
+    ordinal, keys = local * 0, seq.k_len
+    if splits > 1:
+        ordinal, local, keys = local // (tiles * C.kv_heads), local % (tiles * C.kv_heads), keys // splits
+    exists &= (ordinal < splits) & (local < tiles * C.kv_heads) & (rows > S.schedule.short_rows)
+    kv_head, first_row = _place_tile(S, C, keys, tiles, tl.where(exists, local, 0))
     whole = whole_tile(P, S, C, seq, kv_head, tl.where(exists, first_row, -1))
+    blocks = block_count(C, whole)
+    if splits > 1:
+        blocks = ceil_div(blocks, splits)
     slot = tl.where(is_partial(seq.first_key, splits), slot + (ordinal * C.kv_heads + kv_head) * rows, -1)
-    return split_of(C, whole, ordinal, ceil_div(block_count(C, whole), splits), slot), cursor
+    return split_of(C, whole, ordinal, blocks, slot), cursor
 
 
 @triton.jit

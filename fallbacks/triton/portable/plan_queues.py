@@ -24,6 +24,7 @@ from attn_hal.fallbacks.triton.common.queue import (
     ROWS_BEFORE,
     SPLIT_COUNT,
     SPLIT_ROWS,
+    TABLES,
     is_partial,
     plan_table,
 )
@@ -72,10 +73,11 @@ def _pace(S: Value, rows: Value) -> Value:
 
 
 @triton.jit
-def _complete(S: Value, C: tl.constexpr, first_key: Value, rows: Value, blocks: Value, time: Value) -> Value:
-    plan = S.schedule
-    tiles = tl.ceil((rows.to(tl.float32) - 0.5) * (1.0 / plan.block_m)).to(tl.int32)
-    return Demand(first_key, rows, tiles * C.kv_heads, blocks, _pace(S, rows), time, 2 * rows <= plan.block_m)
+def _as_demand(S: Value, kept: Value) -> Value:
+    """From what is kept of it, where floats are their bits."""
+    first_key, rows, tiles, blocks, time = kept
+    blocks, time = blocks.to(tl.float32, bitcast=True), time.to(tl.float32, bitcast=True)
+    return Demand(first_key, rows, tiles, blocks, _pace(S, rows), time, 2 * rows <= S.schedule.block_m)
 
 
 @triton.jit
@@ -89,19 +91,18 @@ def _measure_demand(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Valu
     last_row = tl.maximum(tiles - 1, 0) * plan.block_m
     time = (tiles - 1 + _pace(S, rows - last_row)) * _blocks_seen(P, S, C, seq, last_row // 2) * C.kv_heads
     blocks, time = tl.where(rows > 0, _blocks_seen(P, S, C, seq, last_row), 0.0), tl.where(rows > 0, time, 0.0)
-    kept = seq.first_key, rows, blocks.to(tl.int32, bitcast=True), time.to(tl.int32, bitcast=True)
+    kept = seq.first_key, rows, tiles * C.kv_heads, blocks.to(tl.int32, bitcast=True), time.to(tl.int32, bitcast=True)
     for field in tl.static_range(len(kept)):
         tl.store(plan_table(P, S, C, DEMAND + field) + indices, kept[field], exists)
-    return _complete(S, C, seq.first_key, rows, blocks, time)
+    return _as_demand(S, kept)
 
 
 @triton.jit
 def _load_demand(P: Value, S: Value, C: tl.constexpr, indices: Value) -> Value:
-    count, kept = entry_count(S, C), plan_table(P, S, C, DEMAND) + indices
-    first_key = tl.load(kept, indices < count, 0) if C.shares_prefixes else indices * 0
-    rows, blocks = tl.load(kept + count, indices < count, 0), tl.load(kept + 2 * count, indices < count, 0)
-    time = tl.load(kept + 3 * count, indices < count, 0)
-    return _complete(S, C, first_key, rows, blocks.to(tl.float32, bitcast=True), time.to(tl.float32, bitcast=True))
+    kept: Value = ()
+    for field in tl.static_range(TABLES - DEMAND):
+        kept += (tl.load(plan_table(P, S, C, DEMAND + field) + indices, indices < entry_count(S, C), 0),)
+    return _as_demand(S, kept)
 
 
 @triton.jit
@@ -148,10 +149,8 @@ def _best_limit(P: Value, S: Value, C: tl.constexpr, totals: Value, filler: Valu
     for first in range(0, entry_count(S, C), _FEW):
         demand = _load_demand(P, S, C, first + tl.arange(0, _FEW)[:, None])
         splits = _split_count(S, demand, rates, filler)
-        pieces, rows = (
-            splits * demand.tiles,
-            tl.where(is_partial(demand.first_key, splits), splits * (demand.rows * C.kv_heads), 0.0),
-        )
+        pieces, partial = splits * demand.tiles, is_partial(demand.first_key, splits)
+        rows = tl.where(partial, splits * (demand.rows * C.kv_heads), 0.0)
         time = demand.time + pieces * _START_TIME + rows * row_time
         each = tl.ceil(demand.blocks / splits - _ROUNDING) * demand.pace
         is_long = 2 * each > tl.minimum(limits, longest)[None, :]
