@@ -8,7 +8,7 @@ ATTN_HAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512bf
 #define ATTN_HAL_HAS_BIT_MATRICES
 #define ATTN_HAL_HAS_TILES
 #include "simd_avx512.h"
-#include "operands_bf16.h"
+#include "operands_avx512_bf16.h"
 #include "multiply_tiles.h"
 #include "../kernel/kernel.h"
 ATTN_HAL_END_TARGET

@@ -6,7 +6,7 @@ namespace attn_hal {
 namespace {
 ATTN_HAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")
 #include "simd_avx512.h"
-#include "operands_bf16.h"
+#include "operands_avx512_bf16.h"
 #include "multiply_vectors.h"
 #include "../kernel/kernel.h"
 ATTN_HAL_END_TARGET

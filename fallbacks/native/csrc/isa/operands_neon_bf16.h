@@ -1,10 +1,7 @@
-// Operands in bfloat16, two to a word, on NEON. operands_float.h says what each function is for.
+// The rest of operands_bf16.h, on NEON.
 #pragma once
 
-#include "../kernel/numbers.h"
-
-constexpr Format kOperandFormat = Format::bf16;
-constexpr int64_t kPerWord = 2;
+#include "operands_bf16.h"
 
 ATTN_HAL_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return vbfdotq_f32(sum, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
@@ -14,12 +11,6 @@ template <int Lane>
 ATTN_HAL_INLINE Floats multiply_add_lane(Floats words, Floats b, Floats sum) {
   return vbfdotq_laneq_f32(sum, vreinterpretq_bf16_f32(b), vreinterpretq_bf16_f32(words), Lane);
 }
-
-ATTN_HAL_INLINE void split_words(Floats words, Floats* operands) { operands[0] = words; }
-
-ATTN_HAL_INLINE void load_step(Format /*bf16*/, const char* from, Floats* operands) { operands[0] = load(from); }
-
-ATTN_HAL_INLINE void reorder_depth(Format /*bf16*/, float* /*operands*/) {}
 
 ATTN_HAL_INLINE void load_value_word(Format /*bf16*/, const char* const* tokens, int64_t offset, Floats* pair) {
   const uint16x8_t even = load<uint16x8_t>(tokens[0] + offset), odd = load<uint16x8_t>(tokens[1] + offset);
