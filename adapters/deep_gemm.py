@@ -23,7 +23,7 @@ class _Logits(Route):
     features = frozenset({Feature.MXFP4})
     families = ("sm90", "sm100")
     modules = ("deep_gemm", "vllm.third_party.deep_gemm")
-    distributions = ("sgl-deep-gemm", "deep-gemm")
+    distributions = ("sgl-deep-gemm", "deep-gemm", "vllm")
 
     def __init__(self, device: DeviceInfo) -> None:
         super().__init__(device)
