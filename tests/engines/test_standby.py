@@ -11,6 +11,7 @@ import attn_hal
 from attn_hal import flash_attn, flash_mla
 from attn_hal.conformance.cases import SPARSE_DECODE, V4_DECODE
 from attn_hal.engines.dropin import standby
+from attn_hal.engines.dropin.topk import fast_topk_v2
 from attn_hal.hal import resolver
 from attn_hal.hal.policy import Policy, in_force
 from attn_hal.hal.settings import settings
@@ -185,3 +186,12 @@ def test_a_compiled_mla_alias_passes_on_too(vendor):
     start = q, cache, lengths[:, None] * 0, lengths, 512, None
     assert torch.equal(layer(*start, use_legacy=True)[0], flash_mla.flash_mla_with_kvcache(*start)[0])
     assert torch.equal(layer(*start, heads_per_group=2), q * 2)
+
+
+def test_the_real_topk_keeps_a_compiled_call_on_an_accelerator_without_our_hopper_kernels(vendor):
+    vendor.fast_topk_v2 = lambda score, *_: score
+    torch.compiler.reset()
+    call = torch.compile(vendor.alias(fast_topk_v2), fullgraph=True, backend="eager")
+    scores, lengths = torch.randn(2, 9), torch.tensor([9, 9], dtype=torch.int32)
+    assert call(scores.to("meta"), lengths.to("meta"), 4).shape == (2, 9)
+    assert torch.equal(call(scores, lengths, 4), fast_topk_v2(scores, lengths, 4))

@@ -45,20 +45,25 @@ def _is_v4_on_gpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return (isinstance(extra, Tensor) and extra.dim() == 4) or (packed is not None and packed.name != V32.name)
 
 
-@torch.compiler.assume_constant_result
-def _lacks_hopper_kernels(device: torch.device) -> bool:
-    if device.type == "cpu" or obstacle_of("triton", device):
-        return device.type != "cpu"
+@functools.cache
+def _has_hopper_kernels(device: torch.device) -> bool:
+    if obstacle_of("triton", device):
+        return False
     from attn_hal.fallbacks.triton.target import target_of  # It needs Triton.
 
-    return not target_of(device).gluon
+    return target_of(device).gluon
+
+
+@torch.compiler.assume_constant_result  # The compiler would trace through the cache.
+def _is_other_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu" and not _has_hopper_kernels(device)
 
 
 def _is_off_hopper(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """There our top-k is the portable one, and DeepGEMM as a provider would plan again in each layer."""
     for each in (*args, *kwargs.values()):
         if isinstance(each, Tensor):
-            return _lacks_hopper_kernels(each.device)
+            return _is_other_accelerator(each.device)
     return False
 
 
