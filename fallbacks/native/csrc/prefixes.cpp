@@ -1,6 +1,7 @@
 #include "prefixes.h"
 
 #include <algorithm>
+#include <bitset>
 #include <cstring>
 
 #include "formats.h"
@@ -106,10 +107,22 @@ class Finder {
   std::vector<Prefix> prefixes_;
 };
 
+// A quick way out for small batches that share nothing, whose calls are short enough for the search to show.
+bool first_pages_may_repeat(const std::vector<Sequence>& sequences) {
+  std::bitset<1 << 13> seen;
+  for (const Sequence& sequence : sequences) {
+    if (!sequence.lookup) continue;
+    const uint32_t hash = static_cast<uint32_t>(sequence.lookup[0]) * 0x9e3779b1u >> 19;
+    if (seen[hash]) return true;
+    seen[hash] = true;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::vector<Prefix> find_prefixes(const Call& call, std::vector<Sequence>& sequences) {
-  if (!call.shares_prefixes || call.page_size == 0 || sequences.size() < 2) return {};
+  if (!call.shares_prefixes || call.page_size == 0 || !first_pages_may_repeat(sequences)) return {};
   return Finder(call).run(sequences);
 }
 
