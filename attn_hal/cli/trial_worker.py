@@ -9,8 +9,8 @@ import torch
 from attn_hal.conformance import Logits, Topk, cases, compare
 from attn_hal.conformance.judge import LSE_ERROR
 from attn_hal.fallbacks.triton import indexer
+from attn_hal.fallbacks.triton.gather import attention_planner
 from attn_hal.fallbacks.triton.parallel import side_by_side
-from attn_hal.fallbacks.triton.plan import AttentionPlanner
 from attn_hal.fallbacks.triton.target import Target, portable_target
 from attn_hal.hal.dispatch import request_of
 from attn_hal.hal.policy import use
@@ -29,7 +29,10 @@ SPECS: dict[str, cases.Spec] = {
     "extend": _EXTEND,
     "extend on pages of 1": replace(_EXTEND, page_size=1),
     "MLA decode": replace(cases.LATENT, heads=128, k_lens=(700, 1, 150)),
+    "MLA decode in FP8": replace(cases.LATENT, heads=128, k_lens=(700, 1, 150), dtype=torch.float8_e4m3fn),
     "sparse decode": replace(cases.SPARSE_DECODE, heads=64),
+    "short V4 decode": replace(cases.V4_DECODE, extra_topk=300),
+    "V4 decode": replace(cases.V4_DECODE, extra_topk=900),
 }
 # These are small enough for the oracle to judge.
 INDEXER_SPECS = Logits(), cases.PAGED_LOGITS, Topk(lengths=(40000, 9000, 5), k=512, scores="close")
@@ -53,7 +56,7 @@ def disagreement(portable: Target) -> str | None:
 
     def plan(job: tuple[str, Target]) -> Any:
         request, signature = asked[job[0]]
-        return AttentionPlanner(signature, job[1]).plan(request)
+        return attention_planner(signature, job[1]).plan(request)
 
     side_by_side(plan, [(name, target) for name in asked for target in targets])
     for name, (request, _) in asked.items():

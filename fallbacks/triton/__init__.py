@@ -1,6 +1,5 @@
 """Our own GPU kernels. Triton itself is imported only once a device that could use it is asked about."""
 
-import functools
 import importlib.metadata
 import importlib.util
 
@@ -69,18 +68,15 @@ class TritonProvider(Provider):
     def bind(self, signature: Signature) -> Kernel | Planner:
         from attn_hal.fallbacks.triton import compat, indexer
         from attn_hal.fallbacks.triton.append import AppendPlanner
-        from attn_hal.fallbacks.triton.gather import plan_gather
+        from attn_hal.fallbacks.triton.gather import attention_planner
         from attn_hal.fallbacks.triton.merge import MergePlanner
-        from attn_hal.fallbacks.triton.plan import AttentionPlanner
         from attn_hal.fallbacks.triton.target import portable_target, target_of
         from attn_hal.fallbacks.triton.trial import FallingBack
 
         target = target_of(signature.device)
         if signature.op is Op.MERGE:
             return MergePlanner(target)
-        if signature.features & gathering.FEATURES:
-            return gathering.GatheringPlanner(signature, functools.partial(plan_gather, target), self.bind)
-        attention = AppendPlanner if Feature.APPEND in signature.features else AttentionPlanner
+        attention = AppendPlanner if Feature.APPEND in signature.features else attention_planner
         planner = indexer.planner if signature.op in INDEXER_OPS else attention
         if target.gluon and not compat.is_known():
             return FallingBack(planner(signature, target), planner(signature, portable_target(signature.device)))

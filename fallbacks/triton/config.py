@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from attn_hal.fallbacks.triton.common.arguments import KernelConfig, Pointers, Schedule, Sizes, Tile
+from attn_hal.fallbacks.triton.common.arguments import ExtraSizes, KernelConfig, Pointers, Schedule, Sizes, Tile
 from attn_hal.fallbacks.triton.program import Program, pointer_type
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Feature, Op, Signature
@@ -68,6 +68,8 @@ def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
         kv_fp8=fp8_name(signature.kv_dtype) if uses(Feature.FP8_KV) else "",
         converts_e4m3fn=target.converts_e4m3fn,
         packed_tokens=uses(Feature.PACKED_FP8_KV),
+        v4_tokens=uses(Feature.V4_KV),
+        has_extra_cache=uses(Feature.EXTRA_CACHE),
         has_qv=mla or uses(Feature.QV),
         sparse=sparse,
         varlen_q=uses(Feature.VARLEN_Q),
@@ -110,11 +112,11 @@ def argument_types(signature: Signature) -> tuple[Pointers, Sizes]:
     out = pointer_type(torch.bfloat16 if signature.q_dtype in FP8_DTYPES else signature.q_dtype, aligned=True)
     pointers = dict.fromkeys(Pointers._fields, "*i32")
     pointers |= dict.fromkeys(("q_descale", "k_descale", "v_descale", "alibi_slopes", "lse", "max_logits"), "*fp32")
-    pointers |= {"q": q, "qv": q, "k": kv, "v": kv, "sinks": sinks, "out": out, "scratch": "*fp32:16"}
+    pointers |= {"q": q, "qv": q, "k": kv, "v": kv, "extra_k": kv, "sinks": sinks, "out": out, "scratch": "*fp32:16"}
     sizes: dict[str, Any] = dict.fromkeys(Sizes._fields, "i32")
     sizes |= zip(Sizes._fields, strides(signature.q_dtype) * 2 + strides(signature.kv_dtype) * 2, strict=False)
     sizes |= {"table_batch": "i64", "scale": "fp32", "softcap": "fp32", "descale_strides": ("i32",) * 6}
-    sizes["spans"] = ("i32",) * 4
+    sizes["spans"], sizes["extra"] = ("i32",) * 4, ExtraSizes("i64:16", "i64", *["i32"] * 4)
     sizes["schedule"] = Schedule(*["i32"] * len(Schedule._fields))._replace(partials_at="i32:16")
     return Pointers(**pointers), Sizes(**sizes)
 

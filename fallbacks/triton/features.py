@@ -34,5 +34,5 @@ _SPARSE = frozenset({Feature.PACKED_FP8_KV, Feature.TOPK_LENGTH})
 APPEND = frozenset({Feature.APPEND, Feature.VARLEN_APPEND, Feature.ROTARY, Feature.ROTARY_SEQLENS})
 PORTABLE = _COMMON | _FP8 | _SPARSE | {Feature.QV, Feature.ONLY_QV}
 SM90_DECODE = _COMMON | _FP8 | {Feature.QV}
-SM90_MLA = _COMMON | _FP8 | _SPARSE | {Feature.QV}
+SM90_MLA = _COMMON | _FP8 | _SPARSE | {Feature.QV, Feature.V4_KV, Feature.EXTRA_CACHE, Feature.EXTRA_TOPK_LENGTH}
 SM90_PREFILL = _COMMON | _FP8

@@ -1,12 +1,14 @@
-"""Plans the gathering of tokens that comes before sparse decode over DeepSeek V4's caches."""
+"""Plans the gathering of tokens that comes before sparse decode, where no attention kernel reads the caches itself."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from attn_hal.fallbacks.reference.gathering import Gather
+from attn_hal.fallbacks.reference.gathering import FEATURES, Gather, GatheringPlanner
 from attn_hal.fallbacks.triton.config import ceil_div, fp8_name, padded
+from attn_hal.fallbacks.triton.plan import AttentionPlanner
 from attn_hal.fallbacks.triton.portable.gather import (
     GatherConfig,
     GatherSizes,
@@ -18,9 +20,18 @@ from attn_hal.fallbacks.triton.portable.gather import (
 from attn_hal.fallbacks.triton.program import Program, load_program, pointer_type
 from attn_hal.fallbacks.triton.run import kernel_of
 from attn_hal.fallbacks.triton.target import Target
-from attn_hal.hal.ops import Request
+from attn_hal.fallbacks.triton.variants import has_hopper_kernel
+from attn_hal.hal.ops import Request, Signature
+from attn_hal.hal.provider import Planner
 
 _BLOCK = 16
+
+
+def attention_planner(signature: Signature, target: Target) -> Planner:
+    if signature.features & FEATURES and not has_hopper_kernel(signature, target):
+        on_plain_keys = functools.partial(AttentionPlanner, target=target)
+        return GatheringPlanner(signature, functools.partial(plan_gather, target), on_plain_keys)
+    return AttentionPlanner(signature, target)
 
 
 def gather_program(request: Request, target: Target) -> Program:

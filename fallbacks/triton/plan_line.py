@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from attn_hal.fallbacks.triton.common.arguments import MAX_CLUSTER, UNBOUNDED, Schedule, Sizes
+from attn_hal.fallbacks.triton.common.arguments import MAX_CLUSTER, MAX_V4_CLUSTER, UNBOUNDED, Schedule, Sizes
 from attn_hal.fallbacks.triton.config import ceil_div, padded
 from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
 from attn_hal.fallbacks.triton.program import Launch
@@ -18,6 +18,8 @@ _INVARIANT_SCRATCH = 192 << 20
 # A program takes this many keys in less time than it takes to share them out.
 _SHORT_KEYS = 256
 _KEY_GRAIN = 64
+# Up to this many of V4's keys, the partial results of an uneven cut cost more than idle SMs do.
+_FEW_PICKS = 1280
 _START_BLOCKS = 2
 
 
@@ -44,6 +46,7 @@ class LinePlanner:
     def __init__(self, signature: Signature, target: Target, kernels: Kernels) -> None:
         self._signature, self._target, self._kernels = signature, target, kernels
         self._invariant = Feature.BATCH_INVARIANT in signature.features
+        self._v4 = Feature.V4_KV in signature.features
         self._row_floats = padded(signature.dim_v) + 2
         self._recall = functools.lru_cache(256)(self._plan)
 
@@ -59,7 +62,7 @@ class LinePlanner:
     def _plan(self, batch: _Batch) -> list[_Planned]:
         signature, sequences, rows, short_rows = self._signature, batch.sequences, batch.rows, batch.short_rows
         few = (signature.heads // signature.kv_heads if self._invariant else rows) <= FEW_ROWS
-        if few and (in_clusters := self._in_clusters(batch)):
+        if in_clusters := self._in_v4_clusters(batch) if self._v4 else few and self._in_clusters(batch):
             return [in_clusters]
         kernel = self._kernels[Variant.FEW_ROWS if few else Variant.MANY_ROWS]
         row_tiles = ceil_div(rows, kernel.tile.block_m)
@@ -126,6 +129,20 @@ class LinePlanner:
         launch = self._kernels.in_clusters(pieces).launch
         return _Planned(launch, clusters * pieces, schedule, scratch_rows * self._row_floats)
 
+    def _in_v4_clusters(self, batch: _Batch) -> _Planned | None:
+        """The one launch that serves where every block of keys can have a program, and every program an SM."""
+        if Variant.CLUSTER not in self._kernels.variants:
+            return None
+        tile, rows = self._kernels.preferred_tile(Variant.CLUSTER), batch.rows
+        pieces = ceil_div(batch.most_keys, tile.block_n)
+        programs = batch.sequences * ceil_div(rows, tile.block_m) * pieces
+        # A cluster lies within one group of SMs, so those of more than two leave up to a fifth unused.
+        if pieces > MAX_V4_CLUSTER.value or programs > self._target.num_sms * (0.8 if pieces > 2 else 1):
+            return None
+        scratch_rows = batch.sequences * pieces * rows * (pieces > 1)
+        schedule = Schedule(scratch_rows=scratch_rows, slot_rows=rows, sequence_slots=pieces)
+        return _Planned(self._kernels.in_clusters(pieces).launch, programs, schedule, scratch_rows * self._row_floats)
+
     def _even_pieces(self, batch: _Batch, kernel: LoadedKernel, side_by_side: int) -> int:
         """Into how many pieces to cut every sequence alike, or 0 where sharing by the real lengths repays its cost."""
         op, most_keys, whole = self._signature.op, batch.most_keys, batch.sequences * side_by_side
@@ -133,6 +150,9 @@ class LinePlanner:
             return 1
         if self._invariant:
             return 0
+        if self._v4 and most_keys <= _FEW_PICKS:
+            most = max(kernel.capacity // whole, 1)
+            return _v4_pieces(ceil_div(most_keys, kernel.tile.block_n), batch.sequences * batch.rows, most)
         uniform = batch.windowed or op in SPARSE_OPS
         if uniform and whole >= 0.75 * kernel.capacity and most_keys <= 2048:
             return 1
@@ -165,3 +185,12 @@ def _parts(sequences: int, side_by_side: int, capacity: int) -> tuple[int, int]:
     seamless = most // sequences * sequences or sequences // ceil_div(sequences, most)
     even = seamless % sequences == 0 or sequences % seamless == 0
     return most, seamless if even and seamless >= 0.93 * most else most
+
+
+def _v4_pieces(blocks: int, rows: int, most: int) -> int:
+    """The even cut that ends soonest. Partial results cost a key block for 2,048 rows, and half of one for 8 splits."""
+
+    def cost(pieces: int) -> float:
+        return ceil_div(blocks, pieces) + (pieces * rows / 2048 + ceil_div(pieces, 8) / 2) * (pieces > 1)
+
+    return min(range(1, min(most, blocks) + 1), key=cost)

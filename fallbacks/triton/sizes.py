@@ -4,12 +4,12 @@ import functools
 
 from torch import Tensor
 
-from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Pointers, Schedule, Sizes
+from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, ExtraSizes, Pointers, Schedule, Sizes
 from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Op, Request
 from attn_hal.hal.tensors import last_row_capacity, table_row_capacity
 
 _INPUT_POINTERS = Pointers._fields[: Pointers._fields.index("out")]
-_NO_SCHEDULE = Schedule()
+_NO_SCHEDULE, _NO_EXTRA = Schedule(), ExtraSizes()
 
 
 @functools.cache
@@ -39,14 +39,14 @@ def _descale_strides(descale: Tensor | None) -> tuple[int, ...]:
     return (0, 0) if descale is None or descale.numel() == 1 else descale.stride()
 
 
-def _key_sizes(request: Request, sparse: bool) -> tuple[int, int, int, int, int, int, int]:
+def _key_sizes(request: Request, sparse: bool, extra_topk: int) -> tuple[int, int, int, int, int, int, int]:
     """From `table_batch` to `pages`."""
     shape, table, table_batch, table_token = request.cache.shape, request.page_table, 0, 0
     if sparse:
         assert request.indices is not None
         table_batch, table_token, _ = request.indices.stride()
         table_token *= request.indices.shape[1] > 1
-        whole = capacity = last = request.indices.shape[-1]
+        whole = capacity = last = request.indices.shape[-1] + extra_topk
         rows = request.batch
     elif table is not None:
         (rows, width), page_size, table_batch = table.shape, shape[1], table.stride(0)
@@ -73,6 +73,11 @@ def _span_sizes(request: Request, ranges: Tensor) -> tuple[int, ...]:
     return ranges.shape[1], *ranges.stride()[:2], UNBOUNDED if request.span_left < 0 else request.span_left
 
 
+def _extra_sizes(cache: Tensor, indices: Tensor) -> ExtraSizes:
+    (pages, page_size), (_, queries, topk) = cache.shape[:2], indices.shape
+    return ExtraSizes(cache.stride(0), indices.stride(0), indices.stride(1) * (queries > 1), page_size, pages, topk)
+
+
 def sizes_of(request: Request) -> Sizes:
     """All but the schedule."""
     shape, mla, sparse = request.query.shape, request.op in FLASH_MLA_OPS, request.op in SPARSE_OPS
@@ -81,12 +86,13 @@ def sizes_of(request: Request) -> Sizes:
     q, k = row_strides(request.q, by_token), row_strides(request.k, by_token)
     qv, v = (q, k) if mla else (row_strides(request.qv), row_strides(request.v))
     k_descale, slopes = _descale_strides(request.k_descale), request.alibi_slopes
+    extra = _NO_EXTRA if request.extra_indices is None else _extra_sizes(request.parts[1].cache, request.extra_indices)
     return Sizes(
         *q,
         *qv,
         *k,
         *v,
-        *_key_sizes(request, sparse),
+        *_key_sizes(request, sparse, extra.topk),
         lse_batch=shape[-2] * q_tokens * (request.cu_seqlens_q is None),
         lse_token=1,
         lse_head=q_tokens,
@@ -104,5 +110,6 @@ def sizes_of(request: Request) -> Sizes:
         softcap=float(request.softcap),
         alibi_batch=0 if slopes is None or slopes.dim() == 1 else slopes.stride(0),
         spans=(0, 0, 0, 0) if request.mm_prefix_range is None else _span_sizes(request, request.mm_prefix_range),
+        extra=extra,
         schedule=_NO_SCHEDULE,
     )

@@ -49,7 +49,8 @@ def variants_of(signature: Signature, target: Target) -> list[Variant]:
     if signature.op is Op.SPARSE_PREFILL:
         return [on_line]
     if signature.op is Op.SPARSE_DECODE:
-        return [on_line, *combiners]
+        in_clusters = not invariant and _hopper_choice(Variant.CLUSTER, signature, target)
+        return [on_line, *combiners, *[Variant.CLUSTER] * bool(in_clusters)]
     if in_one_split(signature):
         return [Variant.PREFILL, Variant.PLAN]
     line = [on_line] if invariant or on_line is Variant.MANY_ROWS else [on_line, Variant.MANY_ROWS]
@@ -73,6 +74,10 @@ def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[
     rules = {Variant.PREFILL: tiles.prefill_tile, Variant.FEW_ROWS: tiles.few_rows_tile}
     tuned: dict[str, Any] = profile.for_layer(signature).tiles.get(variant.name.lower(), {})
     return portable_attention, replace(rules.get(variant, tiles.many_rows_tile)(signature, target), **tuned)
+
+
+def has_hopper_kernel(signature: Signature, target: Target) -> bool:
+    return _hopper_choice(Variant.MANY_ROWS, signature, target) is not None
 
 
 def program_for(variant: Variant, signature: Signature, target: Target) -> Program:

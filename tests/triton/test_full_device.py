@@ -13,12 +13,13 @@ import torch
 import attn_hal
 from attn_hal.conformance import Attention, Logits, Sparse, Topk, compare, verify
 from attn_hal.conformance.attention import MLA, VARLEN
+from attn_hal.conformance.cases import ABSORBED, V4_DECODE
 from attn_hal.hal.dispatch import request_of
 
 pytest.importorskip("triton", minversion="3.4")
 
 from attn_hal.fallbacks.triton import indexer
-from attn_hal.fallbacks.triton.plan import AttentionPlanner
+from attn_hal.fallbacks.triton.gather import attention_planner
 from attn_hal.fallbacks.triton.target import target_of
 
 pytestmark = pytest.mark.gpu
@@ -89,9 +90,18 @@ CASES = {
     "mla-fp8": _skewed(replace(LATENT, dtype=E4M3, descales="qk"), 70, 1, 3000),
     "mla-many-heads": _skewed(replace(LATENT, heads=72), 40, 2, 2000),
     "mla-many-heads-fp8": _skewed(replace(LATENT, heads=72, cache_dtype=E4M3, descales="k"), 40, 1, 2000),
+    "mla-many-heads-fp8-q": _skewed(replace(LATENT, heads=72, dtype=E4M3, descales="qk"), 40, 2, 2000),
+    "mla-many-heads-two-scales": _skewed(replace(ABSORBED, heads=40, cache_dtype=E4M3, descales="kv"), 40, 1, 2000),
+    "mla-sharp": _skewed(replace(LATENT, heads=64, dtype=torch.float16, scale=0.3), 20, 1, 4000),
     "mla-extend": _skewed(replace(GQA, kv_heads=1, dim=64, dim_v=512, qv=True, page_size=1), 12, 200, 1000),
     "sparse-decode": Sparse(batch=45, heads=128, topk=700, pages=40, cache_dtype=torch.uint8, topk_length=True),
     "sparse-prefill": Sparse(prefill=True, batch=200, heads=128, topk=300, pages=20, sinks=True),
+    "sparse-prefill-512": Sparse(prefill=True, batch=200, dim=512, topk=300, pages=20, topk_length=True),
+    "v4-whole-queries": replace(V4_DECODE, batch=150, queries=2, heads=72, topk=100, topk_length=True, sinks=True),
+    "v4-clusters": replace(V4_DECODE, heads=72, queries=2, topk=128, extra_topk=300, topk_length=True, sinks=True),
+    "v4-window-only": replace(V4_DECODE, batch=60, heads=40, topk=128, extra_topk=None, sinks=True),
+    "v4-split-evenly": replace(V4_DECODE, batch=7, topk=128, extra_topk=700, extra_page_size=64),
+    "v4-split-by-length": replace(V4_DECODE, batch=70, topk=128, extra_topk=2500, extra_page_size=1, topk_length=True),
 }
 
 
@@ -107,7 +117,7 @@ def _planned(call, planner, kernels):
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_oracle_and_repeats(name, kernels):
     call = CASES[name].build("cuda")
-    run = _planned(call, AttentionPlanner, kernels)
+    run = _planned(call, attention_planner, kernels)
     first, *others = (run() for _ in range(20))
     compare(call, first)
     assert all(torch.equal(first[0], other[0]) for other in others)

@@ -24,6 +24,8 @@ PACKED_SCALE_GROUP = tl.constexpr(V32.group)
 PLAN_WIDTH = tl.constexpr(256)
 # The most programs in a cluster that every Hopper GPU and partition of one can run.
 MAX_CLUSTER = tl.constexpr(8)
+# Enough for V4's window and its 512 picks. The join pays for every program that a cluster might have.
+MAX_V4_CLUSTER = tl.constexpr(5)
 
 
 class Pointers(NamedTuple):
@@ -46,10 +48,24 @@ class Pointers(NamedTuple):
     sinks: Value
     alibi_slopes: Value
     mm_prefix_range: Value
+    extra_k: Value
+    extra_indices: Value
+    extra_topk_length: Value
     out: Value
     lse: Value
     max_logits: Value
     scratch: Value  # float32: partial results of split sequences
+
+
+class ExtraSizes(NamedTuple):
+    """Of sparse decode's second cache, whose keys count on from the first's. `Sizes.k_capacity` covers both."""
+
+    page_stride: Value = 0
+    table_batch: Value = 0
+    table_token: Value = 0
+    page_size: Value = 0
+    pages: Value = 0
+    topk: Value = 0
 
 
 class Sizes(NamedTuple):
@@ -87,6 +103,7 @@ class Sizes(NamedTuple):
     softcap: Value
     alibi_batch: Value
     spans: Value  # how many a sequence has, their (batch, range) strides, and how far back a query sees in one
+    extra: Value
     schedule: Value
 
     def scheduled(self, schedule: "Schedule") -> "Sizes":
@@ -147,6 +164,7 @@ class Tile:
     query_stages: int = 1  # tiles of Q in shared memory
     queries_in_registers: bool = False
     tma_keys: int = 0  # keys in one TMA copy; 0 where it is not used
+    fp8_scores: bool = False  # the MLA kernel multiplies q and k as they are
     registers: int | None = None
     producer_registers: int = 0  # of a Hopper kernel's producer warps, which leave the rest to its consumers
     resident: int = 4  # the most programs worth running on one SM
@@ -173,6 +191,8 @@ class KernelConfig:
     kv_fp8: str
     converts_e4m3fn: bool
     packed_tokens: bool  # the 656-byte cache
+    v4_tokens: bool
+    has_extra_cache: bool
     has_qv: bool
     sparse: bool
     varlen_q: bool

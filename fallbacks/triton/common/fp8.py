@@ -38,6 +38,13 @@ def to_float(stored: Value, FORMAT: tl.constexpr, C: tl.constexpr) -> Value:
 
 
 @triton.jit
+def e8m0_to_float(byte: Value) -> Value:
+    exponent = byte.to(tl.int32)
+    edge = ((exponent == 0) | (exponent == 255)).to(tl.int32)  # 2**-127, and NaN
+    return (exponent << 23 | edge << 22).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def float_to_fp8(x: Value, FORMAT: tl.constexpr) -> Value:
     """Round to nearest even, and saturate."""
     FNUZ: tl.constexpr = FORMAT == "e4m3fnuz" or FORMAT == "e5m2fnuz"

@@ -17,7 +17,7 @@ class Sequence(NamedTuple):
     q_start: Value
     q_len: Value
     cache_row: Value  # of a dense cache, or of the page table
-    k_start: Value
+    k_start: Value  # in that row; with two caches, the number of the second's first key
     k_len: Value
     # Its queries meet the keys before this one in a group with a shared prefix. -1 where it stands for such a group,
     # whose query tokens are listed in the scratch memory from `q_start` on.
@@ -64,6 +64,10 @@ def load_sequence(P: Value, S: Value, C: tl.constexpr, index: Value) -> Value:
     if C.has_seqused_k:
         k_len = tl.load(P.seqused_k + batch)
     k_len = clamp(k_len, 0, capacity)
+    if C.has_extra_cache:
+        extra_len = tl.load(P.extra_topk_length + batch, mask=is_given(P.extra_topk_length), other=S.extra.topk)
+        k_start = tl.minimum(k_len, capacity - S.extra.topk)
+        k_len = k_start + clamp(extra_len, 0, S.extra.topk)
     if C.has_leftpad:
         k_start = clamp(tl.load(P.cache_leftpad + batch), 0, k_len)
         k_len -= k_start

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from attn_hal.fallbacks.triton.common.arguments import Value
-from attn_hal.fallbacks.triton.common.fp8 import to_float
+from attn_hal.fallbacks.triton.common.fp8 import e8m0_to_float, to_float
 
 
 class SourcePointers(NamedTuple):
@@ -78,9 +78,7 @@ def _load_scales(C: tl.constexpr, F: tl.constexpr, scales: Value, named: Value) 
     elif F.scale_type == "e4m3":
         factors = to_float(tl.load(scales + groups, mask=wanted, other=0), "e4m3fn", C)
     else:
-        exponents = tl.load(scales + groups, mask=wanted, other=0).to(tl.int32)
-        edge = ((exponents == 0) | (exponents == 255)).to(tl.int32)  # 2**-127, and NaN
-        factors = (exponents << 23 | edge << 22).to(tl.float32, bitcast=True)
+        factors = e8m0_to_float(tl.load(scales + groups, mask=wanted, other=0))
     return factors
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from attn_hal.fallbacks.reference import gathering
 from attn_hal.fallbacks.triton import features
 from attn_hal.fallbacks.triton.common.arguments import Tile
 from attn_hal.fallbacks.triton.config import padded, score_spans
@@ -13,6 +14,7 @@ from attn_hal.fallbacks.triton.sm90.decode import decode_attention
 from attn_hal.fallbacks.triton.sm90.decode_cluster import decode_cluster_attention
 from attn_hal.fallbacks.triton.sm90.logits import hopper_logits as hopper_logits
 from attn_hal.fallbacks.triton.sm90.mla import mla_attention
+from attn_hal.fallbacks.triton.sm90.mla_cluster import mla_cluster_attention
 from attn_hal.fallbacks.triton.sm90.prefill import prefill_attention
 from attn_hal.fallbacks.triton.sm90.topk import hopper_topk as hopper_topk
 from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Feature, Signature
@@ -61,6 +63,8 @@ def few_rows(signature: Signature) -> Choice:
 
 
 def cluster_decode(signature: Signature) -> Choice:
+    if Feature.V4_KV in signature.features:
+        return mla_cluster_attention, Tile(min(padded(signature.heads), 32), 128, 8, 1, resident=1)
     key_bytes = _transposed_key_bytes(signature)
     keys = 128 if key_bytes <= 512 else 64
     if key_bytes and _transposed_stages(signature, keys, 1) >= 1:
@@ -68,12 +72,20 @@ def cluster_decode(signature: Signature) -> Choice:
     return None
 
 
+def _takes_v4(signature: Signature) -> bool:
+    return Feature.V4_KV in signature.features and signature.q_dtype == torch.bfloat16 and not signature.empty
+
+
 def many_rows(signature: Signature) -> Choice:
     _, head, tail = score_spans(signature)
     if not (signature.features <= features.SM90_MLA and _copies_in_16_bytes(signature) and signature.dim_v == 512):
         return None
-    if _has_qv(signature) and (head, tail) == (64, 0):
-        return mla_attention, Tile(64, 64, 4, 2, registers=168, resident=1)
+    if signature.features & gathering.FEATURES and not _takes_v4(signature):
+        return None
+    if _has_qv(signature) and head in (0, 64) and not tail:
+        same_fp8 = signature.q_dtype == signature.kv_dtype and signature.kv_dtype in _FP8_IN_HARDWARE
+        fp8_scores = same_fp8 and Feature.FP8_KV in signature.features
+        return mla_attention, Tile(64, 64, 4, 2 + fp8_scores, registers=168, resident=1, fp8_scores=fp8_scores)
     if not _has_qv(signature) and (head, tail) == (512, 0) and signature.kv_dtype.itemsize == 2:
         return mla_attention, Tile(64, 32, 4, 2, registers=168, resident=1)
     return None

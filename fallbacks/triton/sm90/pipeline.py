@@ -201,8 +201,9 @@ def copy_spans(C: gl.constexpr, head: Value, tail: Value, stage: Value, rows: Va
 
 
 @gluon.jit
-def _block_keys(P: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
-    return work.origin + block * C.tile.block_n + rows_of(C.tile.block_n, copy_layout(P.k.dtype.element_ty))
+def block_keys(P: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
+    layout: gl.constexpr = copy_layout(P.k.dtype.element_ty, gl.num_warps())
+    return work.origin + block * C.tile.block_n + rows_of(C.tile.block_n, layout)
 
 
 @gluon.jit
@@ -214,7 +215,7 @@ def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value
     elif C.tile_in_one_page:
         entries = load_pages(P, S, C, work.seq, start, start < work.high)
     else:
-        keys = _block_keys(P, C, work, block)
+        keys = block_keys(P, C, work, block)
         entries = load_pages(P, S, C, work.seq, keys, keys < work.high)
     return entries
 
@@ -222,7 +223,7 @@ def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value
 @gluon.jit
 def locate_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value, entries: Value) -> Value:
     """Where each key of a block starts in K and in V, and whether to read it."""
-    keys, kv_head = _block_keys(P, C, work, block), work.kv_head.to(gl.int64)
+    keys, kv_head = block_keys(P, C, work, block), work.kv_head.to(gl.int64)
     wanted = is_slot(S, C, entries) if C.sparse else keys < work.high
     if C.has_left_edge and C.block_alignment > 1:
         wanted &= keys >= work.low
