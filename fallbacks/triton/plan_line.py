@@ -69,14 +69,21 @@ class LinePlanner:
         side_by_side = row_tiles * signature.kv_heads
         fields = {"short_rows": short_rows, "slot_rows": rows, "row_tiles": row_tiles, "end_sequence": sequences}
         if pieces := self._even_pieces(batch, kernel, side_by_side):
-            slots = sequences * pieces
+            tail = self._tail(batch, kernel, side_by_side) * (pieces == 1)
+            slots = (sequences - tail) * pieces
             programs = ceil_div(slots, ceil_div(slots, max(kernel.capacity // side_by_side, 1))) * side_by_side
             fields |= {"sequence_slots": pieces, "slots": slots}
             if pieces == 1:
-                return [_Planned(kernel.launch, programs, Schedule(**fields), kernel.descriptor_floats(programs))]
+                whole = _Planned(kernel.launch, programs, Schedule(**fields), kernel.descriptor_floats(programs))
+                rest = fields | {"first_sequence": sequences - tail}
+                return [whole, *self._by_length(batch._replace(sequences=tail), rest, kernel, few)] if tail else [whole]
             return self._split_and_combine(fields, kernel, programs)
         if self._invariant:
             return self._invariant_steps(batch, fields, kernel, side_by_side)
+        return self._by_length(batch, fields, kernel, few)
+
+    def _by_length(self, batch: _Batch, fields: dict[str, int], kernel: LoadedKernel, few: bool) -> list[_Planned]:
+        sequences, side_by_side = batch.sequences, fields["row_tiles"] * self._signature.kv_heads
         parts, even_parts = _parts(sequences, side_by_side, kernel.capacity)
         fields |= {
             "parts": parts,
@@ -160,6 +167,15 @@ class LinePlanner:
         alone = batch.sequences == 1 and pieces >= min(_parts(1, side_by_side, kernel.capacity)[0], 8)
         fills = op in SPARSE_OPS and pieces * whole >= 0.75 * kernel.capacity
         return pieces if alone or fills or most_keys <= pieces * _SHORT_KEYS else 0
+
+    def _tail(self, batch: _Batch, kernel: LoadedKernel, side_by_side: int) -> int:
+        """The last sparse queries, which are split in a launch of their own if whole they would leave most SMs idle."""
+        if self._signature.op is not Op.SPARSE_DECODE or self._invariant or batch.most_keys < 2 * _SHORT_KEYS:
+            return 0
+        at_once = max(kernel.capacity // side_by_side, 1)
+        tail = batch.sequences % at_once
+        # The more keys they have, the more of them repay the partial results.
+        return tail * (tail < batch.sequences and tail <= at_once * min(batch.most_keys / 3200, 0.6))
 
     def _split_and_combine(self, fields: dict[str, int], kernel: LoadedKernel, programs: int) -> list[_Planned]:
         signature, sequences = self._signature, fields["end_sequence"] - fields.get("first_sequence", 0)

@@ -100,6 +100,7 @@ CASES = {
     "v4-whole-queries": replace(V4_DECODE, batch=150, queries=2, heads=72, topk=100, topk_length=True, sinks=True),
     "v4-clusters": replace(V4_DECODE, heads=72, queries=2, topk=128, extra_topk=300, topk_length=True, sinks=True),
     "v4-window-only": replace(V4_DECODE, batch=60, heads=40, topk=128, extra_topk=None, sinks=True),
+    "v4-split-tail": replace(V4_DECODE, batch=140, topk=128, extra_topk=700, extra_page_size=64),
     "v4-split-evenly": replace(V4_DECODE, batch=7, topk=128, extra_topk=700, extra_page_size=64),
     "v4-split-by-length": replace(V4_DECODE, batch=70, topk=128, extra_topk=2500, extra_page_size=1, topk_length=True),
 }

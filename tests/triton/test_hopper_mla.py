@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attn_hal
+from attn_hal.conformance import compare
 from attn_hal.conformance.cases import LATENT, SPARSE_DECODE, V4_DECODE
 from attn_hal.hal.dispatch import request_of
 
@@ -16,7 +17,7 @@ from attn_hal.fallbacks.reference.gathering import GatheringPlanner
 from attn_hal.fallbacks.triton import plan, variants
 from attn_hal.fallbacks.triton.gather import attention_planner
 from attn_hal.fallbacks.triton.program import Loaded, compile_program
-from attn_hal.fallbacks.triton.target import Target
+from attn_hal.fallbacks.triton.target import Target, target_of
 from attn_hal.fallbacks.triton.variants import Variant
 
 HOPPER = Target("cuda", 90, 32, 132, 227 << 10, gluon=True)
@@ -54,10 +55,24 @@ def launches(monkeypatch):
         ({"batch": 1, "extra_topk": 513}, ("mla_attention", 11, 1, 2)),
         ({"batch": 16}, ("mla_attention", 80, 1, 2)),
         ({"batch": 96}, ("mla_attention", 96, 1, 1)),
+        ({"batch": 140}, ("mla_attention", 132, 1, 3)),
+        ({"batch": 200}, ("mla_attention", 100, 1, 1)),
     ],
 )
-def test_few_queries_take_one_launch_and_many_are_not_split(launches, changes, expected):
+def test_few_queries_take_one_launch_and_many_split_only_a_short_tail(launches, changes, expected):
     assert launches(replace(USUAL, **changes)) == expected
+
+
+def test_a_split_tail_has_the_right_answers(monkeypatch):
+    """The portable kernel shares the plan and the schedule, so the interpreter can run it."""
+    call = replace(
+        SPARSE_DECODE, batch=8, heads=2, dim=32, dim_v=16, cache_dtype=None, topk=2000, topk_length=True
+    ).build()
+    request, signature = request_of(call.callable, **call.arguments)
+    planned, launching = [], plan.launching
+    monkeypatch.setattr(plan, "launching", lambda steps, *rest: launching(planned.extend(steps) or steps, *rest))
+    compare(call, attention_planner(signature, target_of(signature.device)).plan(request)(request))
+    assert [step.sizes.schedule.first_sequence for step in planned] == [0, 6, 6]
 
 
 def test_batch_invariant_mode_has_one_kernel_for_every_batch(launches):
