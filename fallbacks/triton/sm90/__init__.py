@@ -143,7 +143,9 @@ def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
     if dim_v <= 64 and small:
         # With small heads the softmax sets the pace, and there are registers for a third consumer.
         return prefill_attention, replace(tile, block_m=192, registers=128, producer_registers=32)
-    return prefill_attention, replace(tile, queries_in_registers=small, producer_registers=56 if small else 72)
+    # Reading Q from registers saves power. ALiBi leaves none to spare.
+    held = small and Feature.ALIBI not in signature.features
+    return prefill_attention, replace(tile, queries_in_registers=held, producer_registers=56 if held else 72)
 
 
 def _prefill_on_fp8(signature: Signature, tile: Tile) -> Choice:
