@@ -145,7 +145,7 @@ def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
         return prefill_attention, replace(tile, block_m=192, registers=128, producer_registers=32)
     # Reading Q from registers saves power. ALiBi leaves none to spare.
     held = small and Feature.ALIBI not in signature.features
-    return prefill_attention, replace(tile, queries_in_registers=held, producer_registers=56 if held else 72)
+    return prefill_attention, replace(tile, queries_in_registers=held, producer_registers=40 if held else 72)
 
 
 def _prefill_on_fp8(signature: Signature, tile: Tile) -> Choice:
