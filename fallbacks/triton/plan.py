@@ -61,9 +61,7 @@ class AttentionPlanner(Planner):
         keys = most_visible_keys(sizes)
         if varlen and Feature.VARLEN_KV in self.signature.features and sizes.k_capacity == sizes.q_tokens:
             keys = min(keys, tokens)  # Self-attention, by the look of it.
-        # Unless it splits keys to fill the device, the line has nothing on the kernel for short tiles.
-        short = rows > FEW_ROWS and self._queues.has_short_tiles(keys) and self._fills_device(sizes, rows)
-        if short or self._queues.may_share(sizes):
+        if self._queues.beats_the_line(sizes, keys, rows) or self._queues.may_share(sizes):
             return self._queues.steps(sizes, keys, 0)
         if rows <= line_rows or (not mixed and self._side_by_side(tokens)):
             return self._line.steps(sizes, rows, UNBOUNDED, mixed)
@@ -73,9 +71,6 @@ class AttentionPlanner(Planner):
         if line_rows and (varlen or request.seqused_q is not None) and (self._invariant or wasteful):
             return self._line.steps(sizes, line_rows, line_rows, mixed) + self._queues.steps(sizes, keys, line_rows)
         return self._queues.steps(sizes, keys, 0)
-
-    def _fills_device(self, sizes: Sizes, rows: int) -> bool:
-        return bool(2 * sizes.sequences * self.signature.kv_heads * ceil_div(rows, 64) >= self.target.num_sms)
 
     def _side_by_side(self, tokens: int) -> bool:
         """Whether sequences of this many query tokens have so few tiles that the line can take them, with no plan."""

@@ -7,6 +7,7 @@ from attn_hal.fallbacks.triton.common.prefixes import PREFIX_TABLES
 from attn_hal.fallbacks.triton.common.queue import HEADER_FLOATS, TABLES
 from attn_hal.fallbacks.triton.config import ceil_div, padded
 from attn_hal.fallbacks.triton.plan_line import MAX_SPLITS
+from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
 from attn_hal.fallbacks.triton.run import Step
 from attn_hal.fallbacks.triton.variants import Kernels, Variant
 from attn_hal.hal.ops import Feature, Signature
@@ -14,8 +15,8 @@ from attn_hal.hal.ops import Feature, Signature
 _L2_BUDGET = 24 << 20
 _PARTIALS_BUDGET = 60 << 20
 # Up to this many keys, a tile takes less time than it takes to plan and to join splits. Up to the second, so do a few
-# rounds of tiles.
-_FEW_KEYS, _SOME_KEYS, _FEW_ROUNDS = 384, 1152, 3
+# rounds of tiles. Both are for head size 128.
+_FEW_KEYS, _SOME_KEYS, _FEW_ROUNDS = 384, 1152, 4
 # The shortest prefix worth sharing, in keys, and the bytes whose reading takes as long as it does to share any.
 _LEAST_PREFIX, _LEAST_SAVING = 512, 128 << 20
 
@@ -26,6 +27,9 @@ class QueuePlanner:
         self._varlen = Feature.VARLEN_Q in signature.features
         self._never_splits = Feature.BATCH_INVARIANT in signature.features or signature.single_split
         self._shares = Variant.FIND_PREFIXES in kernels.variants
+        self._has_short_tiles = Variant.SHORT_TILES in kernels.variants
+        slower = max(padded(signature.dim_v) // 128, 1)
+        self._few_keys, self._some_keys = _FEW_KEYS // slower, _SOME_KEYS // slower
         self._key_bytes = (signature.dim + signature.dim_v) * signature.kv_dtype.itemsize
         self._row_floats, self._l2_keys = padded(signature.dim_v) + 2, _L2_BUDGET // self._key_bytes
 
@@ -37,22 +41,36 @@ class QueuePlanner:
         least_rows = self._group * (1 if self._varlen else sizes.q_tokens)
         return bool(saving >= _LEAST_SAVING and 2 * least_rows <= self._kernels[Variant.PREFILL].tile.block_m)
 
-    def has_short_tiles(self, keys: int) -> bool:
-        return Variant.SHORT_TILES in self._kernels.variants and keys <= _FEW_KEYS
+    def beats_the_line(self, sizes: Sizes, keys: int, rows: int) -> bool:
+        """With few keys the line gains only by splitting them to fill the device."""
+        if not self._has_short_tiles or keys > self._few_keys or rows <= FEW_ROWS:
+            return False
+        kernel = self._kernels[Variant.SHORT_TILES]
+        tiles = sizes.sequences * self._signature.kv_heads * ceil_div(rows, kernel.tile.block_m)
+        return bool(2 * tiles * kernel.tile.resident >= kernel.capacity)
 
     def steps(self, sizes: Sizes, keys: int, short_rows: int) -> list[Step]:
         """Launches for the sequences of more than `short_rows` rows, whose queries should see at most `keys`."""
-        kernel = self._kernels[Variant.SHORT_TILES if self.has_short_tiles(keys) else Variant.PREFILL]
         shares = self.may_share(sizes)
-        if not shares and (keys <= _SOME_KEYS or self._never_splits):
-            row_tiles, tickets = self._tickets(sizes, kernel.tile.block_m)
-            rounds = UNBOUNDED if keys <= _FEW_KEYS else _FEW_ROUNDS if keys <= _SOME_KEYS else 1
-            if tickets <= min(rounds * kernel.capacity, UNBOUNDED // kernel.tile.block_m):
-                programs = min(tickets, kernel.capacity)
-                schedule = Schedule(short_rows, row_tiles, tickets=tickets, l2_keys=self._l2_keys)
-                return [Step(kernel.launch, programs, sizes.scheduled(schedule), kernel.descriptor_floats(programs))]
-        max_splits = min(max(ceil_div(keys, kernel.tile.block_n) // 2, 1), MAX_SPLITS)
-        return self._planned(sizes, short_rows, 1 if self._never_splits or keys <= _FEW_KEYS else max_splits, shares)
+        if not shares and (step := self._in_turn(sizes, keys, short_rows)):
+            return [step]
+        blocks = ceil_div(keys, self._kernels[Variant.PREFILL].tile.block_n)
+        max_splits = 1 if self._never_splits or keys <= self._few_keys else min(max(blocks // 2, 1), MAX_SPLITS)
+        return self._planned(sizes, short_rows, max_splits, shares)
+
+    def _in_turn(self, sizes: Sizes, keys: int, short_rows: int) -> Step | None:
+        """The one launch that serves where a plan would not repay its time."""
+        if keys > self._some_keys and not self._never_splits:
+            return None
+        short = keys <= self._some_keys
+        rounds = UNBOUNDED if keys <= self._few_keys else _FEW_ROUNDS if short else 1
+        kernel = self._kernels[Variant.SHORT_TILES if short and self._has_short_tiles else Variant.PREFILL]
+        row_tiles, tickets = self._tickets(sizes, kernel.tile.block_m)
+        if tickets > min(rounds * kernel.capacity, UNBOUNDED // kernel.tile.block_m):
+            return None
+        programs = min(tickets, kernel.capacity)
+        schedule = Schedule(short_rows, row_tiles, tickets=tickets, l2_keys=self._l2_keys)
+        return Step(kernel.launch, programs, sizes.scheduled(schedule), kernel.descriptor_floats(programs))
 
     def _tickets(self, sizes: Sizes, block_m: int) -> tuple[int, int]:
         """The tiles of one sequence and the tickets of all, as `_take_in_turn` counts them."""

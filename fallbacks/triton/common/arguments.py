@@ -229,6 +229,10 @@ class KernelConfig:
         return math.gcd(self.group, self.tile.block_m)
 
     @property
+    def widens_keys(self) -> bool:
+        return bool(self.kv_fp8 and not self.q_fp8)
+
+    @property
     def tile_in_one_page(self) -> bool:
         return self.page_size > 0 and self.page_size % self.tile.block_n == 0 and not (self.has_leftpad or self.sparse)
 

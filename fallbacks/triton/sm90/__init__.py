@@ -143,8 +143,8 @@ def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
     if dim_v <= 64 and small:
         # With small heads the softmax sets the pace, and there are registers for a third consumer.
         return prefill_attention, replace(tile, block_m=192, registers=128, producer_registers=32)
-    # Reading Q from registers saves power. ALiBi leaves none to spare.
-    held = small and Feature.ALIBI not in signature.features
+    # Reading Q from registers saves power. Page lookups and ALiBi leave none to spare.
+    held = small and not signature.page_size and Feature.ALIBI not in signature.features
     return prefill_attention, replace(tile, queries_in_registers=held, producer_registers=40 if held else 72)
 
 

@@ -119,7 +119,7 @@ def _take_queries(C: gl.constexpr, buffers: Value, CONSUMER: gl.constexpr, q_tur
 @gluon.jit
 def _wait_for_values(C: gl.constexpr, buffers: Value, turn: Value, wanted: Value) -> Value:
     stage = wait_ready(buffers.v_pipe, turn, wanted)
-    if C.kv_fp8 != "":
+    if C.widens_keys:
         fence_async_shared()  # For all that has been widened so far.
     return buffers.v.index(stage)
 
@@ -144,11 +144,11 @@ def _attend(
     # which would crowd the instruction cache. With wide heads, hoisting would spill Q's WGMMA descriptors.
     for block in tl.range(blocks, disable_licm=C.dim > 192):
         stage, v_turn = wait_ready(buffers.k_pipe, turn + block), turn + gl.maximum(block - 1, 0)
-        if C.kv_fp8 != "":
+        if C.widens_keys:
             v = _wait_for_values(C, buffers, v_turn, block > 0)
         _take_turn(C, CONSUMER, in_turns)
         pending = _start_scores(C, buffers, queries, stage)
-        if C.kv_fp8 == "":
+        if not C.widens_keys:
             v = _wait_for_values(C, buffers, v_turn, block > 0)
         pending_acc = warpgroup_mma(previous, v, acc, use_acc=block > 1, is_async=True)
         _pass_turn(C, CONSUMER, in_turns)

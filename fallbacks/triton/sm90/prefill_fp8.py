@@ -48,10 +48,7 @@ def stage_v(
 
 @gluon.jit
 def widen_block(C: gl.constexpr, staged: Value, wide: Value, pipe: Value, turn: Value) -> None:
-    """Its copy must be the fourth from last group of copies, or earlier.
-
-    The consumers fence these stores from WGMMA. A fence here would wait for the page lookups too.
-    """
+    """Its copy must be the fourth from last group of copies, or earlier."""
     # Eight bytes a thread, so that neither the loads nor the stores conflict in a bank.
     ACROSS: gl.constexpr = min(wide.shape[2] // 8, 16)
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
@@ -61,6 +58,9 @@ def widen_block(C: gl.constexpr, staged: Value, wide: Value, pipe: Value, turn: 
     for first in gl.static_range(0, C.tile.block_n, _KEYS_AT_ONCE):
         values = fp8_to_half(narrow.slice(first, _KEYS_AT_ONCE, 0).load(layout), C.kv_fp8, C)
         block.slice(first, _KEYS_AT_ONCE, 0).store(values)
+    # A fence waits for the page lookups too. Where both K and V are widened there is no time, and the consumers fence.
+    if not C.widens_keys:
+        fence_async_shared()
     mark_ready(pipe, turn)
 
 

@@ -65,7 +65,7 @@ def make_buffers(P: Value, C: gl.constexpr) -> Value:
     TMA: gl.constexpr = C.tile.tma_keys > 0
     STORED: gl.constexpr = P.k.dtype.element_ty
     WIDENS_V: gl.constexpr = C.kv_fp8 != ""
-    WIDENS_K: gl.constexpr = WIDENS_V and C.q_fp8 == ""
+    WIDENS_K: gl.constexpr = C.widens_keys
     K_STAGES: gl.constexpr = C.tile.stages + (STAGING_STAGES if C.q_fp8 != "" else 0)
     Q_STAGES: gl.constexpr = CONSUMERS * C.tile.query_stages
     return Buffers(
