@@ -49,7 +49,7 @@ def test_the_documented_plug_in_installs_and_passes_check(tmp_path):
 
 def test_each_says_where_it_goes(process):
     toy.install(process, usual="", first="before = 'Flash-MLA'", last="before = 'torch'", ahead="before = 'usual'")
-    expected = ("first", *DEFAULT_ORDER[:7], "ahead", "usual", "triton", "native", "last", "torch")
+    expected = ("first", *DEFAULT_ORDER[:8], "ahead", "usual", "triton", "native", "last", "torch")
     assert registry.default_order() == expected
     with attn_hal.use("LAST"):
         verify(PREFILL.build())
@@ -57,7 +57,7 @@ def test_each_says_where_it_goes(process):
 
 def test_two_that_each_want_to_precede_the_other_both_get_a_place(process):
     toy.install(process, one="before = 'two'", two="before = 'one'")
-    assert registry.default_order()[7:10] == ("two", "one", "triton")
+    assert registry.default_order()[8:11] == ("two", "one", "triton")
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,11 @@ def test_switches(texts, value):
 @pytest.mark.parametrize(
     ("variable", "value", "valid"),
     [
-        ("PROVIDERS", "torch,tritn", "flash_mla, flashinfer, aiter, vllm, sgl_kernel, flash_attn, ipex, triton"),
+        (
+            "PROVIDERS",
+            "torch,tritn",
+            "flash_mla, flashinfer, aiter, vllm, sgl_kernel, flash_attn, ipex, deep_gemm, triton",
+        ),
         ("MLA_PROVIDERS", "mla", "flash_mla, flashinfer"),
         ("DISABLE", "fa3", "flash_mla, flashinfer"),
         ("DEVICE", "hygon", "cuda, rocm, dcu, xpu, amx, cpu"),
