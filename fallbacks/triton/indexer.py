@@ -24,7 +24,7 @@ from attn_hal.hal.tensors import extent, span, table_row_capacity
 
 _MAX_HEADS, _MAX_DIM, _Q_TILE = 128, 256, 128 * 128  # The last, in float16, is half of the least shared memory.
 _PROGRAMS_PER_SM, _MOST_TILES = 16, 64  # A portable program takes no more than so many tiles of a row's full width.
-_MOST_RESIDENT, _SHARE = 4, 128  # On Hopper: programs on an SM, and the blocks that are worth a program.
+_SHARE = 128  # blocks that are worth a program of their own on Hopper
 _TOPK_TYPES = TopkPointers._make(["*i32"] * 8), TopkSizes._make(["i64"] * 7 + ["i32"] * 4)
 _LEAST_PIECE = 4096  # of a row of scores
 
@@ -107,10 +107,9 @@ class LogitsPlanner(Planner):
         keys = len(k) if table is None else min(width, table_row_capacity(table) * k.shape[1]) * (len(k) > 0)
         tiles, loaded = ceil_div(min(width, keys), program.arguments[2].block_n), load_program(program, self._target)
         if _on_hopper(signature, self._target):
-            capacity, sets = (
-                self._target.num_sms * min(loaded.resident, _MOST_RESIDENT),
-                ceil_div(groups, SECTION.value),
-            )
+            # Programs that leave room to spare land unevenly. Only where five fit did four measure faster.
+            resident, sets = 4 if loaded.resident == 5 else loaded.resident, ceil_div(groups, SECTION.value)
+            capacity = self._target.num_sms * resident
             splits = _section_splits(tiles * min(groups, SECTION.value), sets, capacity, table is None)
         else:
             filling, sets = ceil_div(self._target.num_sms * _PROGRAMS_PER_SM, max(groups, 1)), groups
