@@ -28,6 +28,7 @@ TILE_VALUES = {
     "warps": (1, 2, 4, 8, 16),
     "stages": (1, 2, 3, 4, 5, 6),
     "resident": (1, 2, 4, 8),
+    "registers": (0, 128, 255),
 }
 # The features that tell a model's layers apart. The others come and go with the call.
 _LAYER_FEATURES = frozenset({Feature.WINDOW, Feature.SINKS, Feature.SOFTCAP, Feature.QV})

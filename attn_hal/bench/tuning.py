@@ -35,6 +35,9 @@ _BEFORE = "triton, before"
 # Steps along TILE_VALUES. A tile's size and its warps often pay only together.
 _MOVES = [{name: step} for name in TILE_VALUES for step in (-1, 1)]
 _MOVES += [{name: step, "warps": step} for name in ("block_m", "block_n") for step in (-1, 1)]
+# So do fewer keys and a limit on registers; and more stages, which leave room for fewer programs, and more warps.
+_MOVES += [{"block_n": -step, "registers": step} for step in (-1, 1)]
+_MOVES += [{"stages": step, "warps": step} for step in (-1, 1)]
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,7 @@ class Tuner:
                 tiles = AttentionPlanner(signature, target_of(self._device)).portable_tiles(request)
             # A prefill also launches a kernel for short sequences, of which it has none.
             for name, tile in ({"prefill": tiles["prefill"]} if "prefill" in tiles else tiles).items():
-                fields = {key: getattr(tile, key) for key in TILE_VALUES}
+                fields = {key: getattr(tile, key) or 0 for key in TILE_VALUES}
                 found.setdefault((profiles.layer_name(signature), name), (fields, []))[1].append(workload)
         return found
 

@@ -158,7 +158,8 @@ def test_a_write_that_fails_leaves_the_old_profile(process, tmp_path, monkeypatc
 
 
 def test_the_search_walks_to_the_best_tile_and_round_one_that_fails():
-    start, best = {"block_m": 16, "block_n": 16, "warps": 8, "stages": 1, "resident": 4}, {"block_n": 128, "warps": 2}
+    start = {"block_m": 16, "block_n": 16, "warps": 8, "stages": 1, "resident": 4, "registers": 0}
+    best = {"block_n": 128, "warps": 2}
 
     def cost(tile):
         distance = sum(abs(math.log2(tile[key] / value)) for key, value in best.items())
@@ -168,6 +169,17 @@ def test_the_search_walks_to_the_best_tile_and_round_one_that_fails():
         return tuning.descend("prefill", start, lambda tiles: list(map(cost, tiles)), deadline)
 
     assert search(math.inf) == start | best and search(time.monotonic()) == start
+
+
+def test_the_search_takes_steps_that_pay_only_together():
+    start = {"block_m": 128, "block_n": 64, "warps": 4, "stages": 2, "resident": 4, "registers": 0}
+    deeper = start | {"warps": 8, "stages": 3}
+    path = [start, deeper, deeper | {"block_n": 32, "registers": 128}]
+
+    def times(tiles):
+        return [3 - path.index(tile) if tile in path else 9 for tile in tiles]
+
+    assert tuning.descend("prefill", start, times, math.inf) == path[-1]
 
 
 def tune(tmp_path, *options):
