@@ -24,6 +24,11 @@ def spelled(release: tuple[int, int]) -> str:
     return "{}.{}".format(*release)
 
 
+def can_stop_hoisting() -> bool:
+    """Whether `tl.range` takes `disable_licm`."""
+    return release() >= (3, 5)
+
+
 def is_gluon(function: Any) -> bool:
     return release() >= OLDEST_FOR_HOPPER and function.is_gluon()
 

@@ -10,6 +10,8 @@ import triton
 from attn_hal.fallbacks.triton import compat, trial
 from attn_hal.hal.settings import device_info
 
+_TENSOR_MEMORY_COLUMNS = 512
+
 
 @dataclass(frozen=True)
 class Target:
@@ -33,6 +35,11 @@ class Target:
     @property
     def dependent_launch(self) -> bool:
         return self.backend == "cuda" and self.arch >= 90
+
+    def fits(self, kernel: Any) -> bool:
+        """A kernel that wants more of Blackwell's tensor memory than there is compiles to a trap."""
+        columns = getattr(kernel.metadata, "tmem_size", None) or 0
+        return bool(kernel.metadata.shared <= self.shared_memory and columns <= _TENSOR_MEMORY_COLUMNS)
 
     def __hash__(self) -> int:
         return hash((self.backend, self.device))  # XPU's arch is a dict.

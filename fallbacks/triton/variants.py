@@ -73,7 +73,9 @@ def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[
         return choice
     rules = {Variant.PREFILL: tiles.prefill_tile, Variant.FEW_ROWS: tiles.few_rows_tile}
     tuned: dict[str, Any] = profile.for_layer(signature).tiles.get(variant.name.lower(), {})
-    return portable_attention, replace(rules.get(variant, tiles.many_rows_tile)(signature, target), **tuned)
+    tile = replace(rules.get(variant, tiles.many_rows_tile)(signature, target), **tuned)
+    # A profile's 0 leaves the registers to the compiler. An SM has 2048 for each of a warp's threads.
+    return portable_attention, replace(tile, registers=min(tile.registers or 0, 2048 // tile.warps) or None)
 
 
 def has_hopper_kernel(signature: Signature, target: Target) -> bool:
@@ -85,7 +87,7 @@ def program_for(variant: Variant, signature: Signature, target: Target) -> Progr
     function, preferred = _preferred(variant, signature, target)
     for tile in tiles.shrinking(preferred) if function is portable_attention else [preferred]:
         program = attention_program(function, signature, target, tile)
-        if target.backend == "interpreter" or compile_program(program, target).metadata.shared <= target.shared_memory:
+        if target.backend == "interpreter" or target.fits(compile_program(program, target)):
             return program
     raise UnsupportedError(f"No Triton kernel for {signature} fits in {target.shared_memory} bytes of shared memory")
 

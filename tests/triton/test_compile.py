@@ -1,6 +1,7 @@
 """Every kernel compiles for each GPU family, within its shared memory, with no GPU present."""
 
 import re
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -16,42 +17,43 @@ from attn_hal.hal.ops import Feature
 
 pytest.importorskip("triton", minversion="3.4")
 
-from attn_hal.fallbacks.triton import compat, features, indexer
+from triton import knobs
+
+from attn_hal.fallbacks.triton import features, indexer
 from attn_hal.fallbacks.triton.append import append_program
 from attn_hal.fallbacks.triton.cuda_launch import can_launch
 from attn_hal.fallbacks.triton.gather import gather_program
 from attn_hal.fallbacks.triton.merge import merge_program
 from attn_hal.fallbacks.triton.portable.tiles import least_shared_memory
 from attn_hal.fallbacks.triton.program import compile_program
-from attn_hal.fallbacks.triton.target import Target
 from attn_hal.fallbacks.triton.variants import Variant, _preferred, program_for, variants_of
+from tests.triton.chips import TARGETS
 
-TARGETS = {
-    "sm_80": Target("cuda", 80, 32, 108, 163 << 10),
-    "sm_90": Target("cuda", 90, 32, 132, 227 << 10, gluon=compat.release() >= compat.OLDEST_FOR_HOPPER),
-    "sm_100": Target("cuda", 100, 32, 148, 227 << 10),
-    "sm_120": Target("cuda", 120, 32, 170, 99 << 10),
-    "gfx942": Target("hip", "gfx942", 64, 304, 64 << 10),
-}
+FAMILIES = "sm_80", "sm_90", "sm_100", "sm_120", "gfx942"
 GQA = Attention(heads=32, kv_heads=8, dim=128)
 LATENT = Attention(MLA, heads=16, kv_heads=1, dim=576, dim_v=512, page_size=64, packed_q=False)
 EVERY_MASK = replace(GQA, dim=72, window=(9, 0), chunk=32, softcap=5.0, sinks=torch.bfloat16, leftpad=(1, 0, 3))
 SPANS = replace(GQA, window=(9, 0), spans=(((0, 5),),) * 3)
+E4M3 = torch.float8_e4m3fn
+# Each with the targets, besides sm_90, for which it is compiled without --long.
 KERNELS = {
-    "decode": (GQA, Variant.FEW_ROWS),
-    "verify-every-mask": (EVERY_MASK, Variant.MANY_ROWS),
-    "prefill-192": (replace(GQA, function=VARLEN, page_size=None, dim=192, dim_v=128), Variant.PREFILL),
-    "mla": (replace(LATENT, heads=128), Variant.MANY_ROWS),
-    "mla-e4m3": (replace(LATENT, cache_dtype=torch.float8_e4m3fn), Variant.FEW_ROWS),
-    "decode-fnuz": (replace(GQA, dtype=torch.float8_e4m3fnuz, descales="qkv"), Variant.FEW_ROWS),
-    "sparse-decode": (Sparse(heads=64, cache_dtype=torch.uint8), Variant.MANY_ROWS),
-    "sparse-prefill": (Sparse(prefill=True, heads=64), Variant.MANY_ROWS),
-    "extend-64": (replace(GQA, dim=64), Variant.PREFILL),
-    "extend-e4m3": (replace(GQA, cache_dtype=torch.float8_e4m3fn, descales="kv"), Variant.PREFILL),
-    "combine-deep": (LATENT, Variant.COMBINE_DEEP),
-    "combine-wide": (EVERY_MASK, Variant.COMBINE_WIDE),
-    "plan": (GQA, Variant.PLAN),
-    "prefill-spans": (SPANS, Variant.PREFILL),
+    "decode": (GQA, Variant.FEW_ROWS, TARGETS),
+    "mla-16": (LATENT, Variant.FEW_ROWS, TARGETS),
+    "mla": (replace(LATENT, heads=128), Variant.MANY_ROWS, TARGETS),
+    "mla-extend": (replace(GQA, kv_heads=1, dim=64, dim_v=512, qv=True), Variant.PREFILL, ("sm_80", "sm_100")),
+    "mla-e4m3": (replace(LATENT, cache_dtype=E4M3), Variant.FEW_ROWS, ("sm_120", "gfx950")),
+    "decode-e4m3": (replace(GQA, cache_dtype=E4M3, descales="kv"), Variant.FEW_ROWS, ("sm_80", "sm_120", "gfx1201")),
+    "decode-fnuz": (replace(GQA, dtype=torch.float8_e4m3fnuz, descales="qkv"), Variant.FEW_ROWS, ("gfx942",)),
+    "sparse-decode": (Sparse(heads=64, cache_dtype=torch.uint8), Variant.MANY_ROWS, ("sm_120", "gfx942")),
+    "sparse-prefill": (Sparse(prefill=True, heads=64), Variant.MANY_ROWS, ("sm_100",)),
+    "verify-every-mask": (EVERY_MASK, Variant.MANY_ROWS, ("sm_80", "gfx942")),
+    "prefill-192": (replace(GQA, function=VARLEN, page_size=None, dim=192, dim_v=128), Variant.PREFILL, ("sm_120",)),
+    "extend-64": (replace(GQA, dim=64), Variant.PREFILL, ("sm_100", "gfx942")),
+    "extend-e4m3": (replace(GQA, cache_dtype=E4M3, descales="kv"), Variant.PREFILL, ("sm_80",)),
+    "prefill-spans": (SPANS, Variant.PREFILL, ("gfx1100",)),
+    "combine-deep": (LATENT, Variant.COMBINE_DEEP, FAMILIES),
+    "combine-wide": (EVERY_MASK, Variant.COMBINE_WIDE, FAMILIES),
+    "plan": (GQA, Variant.PLAN, FAMILIES),
 }
 
 
@@ -63,34 +65,40 @@ def _request(spec):
 def _assert_fits(program, target):
     kernel = compile_program(program, target)
     assert kernel.kernel.startswith(b"\x7fELF")
-    assert kernel.metadata.shared <= target.shared_memory
+    assert target.fits(kernel)
     assert can_launch(kernel, *program.split_types()) == (target.backend == "cuda")
+    return kernel
+
+
+def _spilled(kernel, tmp_path):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    (cubin := tmp_path / "kernel.cubin").write_bytes(kernel.kernel)
+    usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1]) // 4
 
 
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_attention_compiles(kernel, arch):
-    (spec, variant), target = KERNELS[kernel], TARGETS[arch]
+def test_attention_compiles(kernel, arch, pytestconfig, tmp_path):
+    (spec, variant, usual), target = KERNELS[kernel], TARGETS[arch]
+    if arch not in ("sm_90", *usual) and not pytestconfig.getoption("--long"):
+        pytest.skip("it compiles for this target with --long")
     _, signature = _request(spec)
     assert least_shared_memory(signature) <= target.shared_memory
-    _assert_fits(program_for(variant, signature, target), target)
+    compiled = _assert_fits(program_for(variant, signature, target), target)
+    if arch != "sm_90" and ("decode" in kernel or "mla" in kernel):
+        assert _spilled(compiled, tmp_path) == 0
 
 
-@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
-def test_decode_spills_no_register_on_radeon(arch):
-    target = Target("hip", arch, 32, 96, 64 << 10)
-    kernel = compile_program(program_for(Variant.FEW_ROWS, _request(GQA)[1], target), target)
-    assert re.search(r"vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1] == "0"
-
-
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", FAMILIES)
 def test_append_and_merge_compile(arch):
     appending = replace(GQA, new_lens=(1, 1, 1), rotary_dim=64, cache_dtype=torch.float8_e5m2fnuz, descales="kv")
     _assert_fits(append_program(*_request(appending), TARGETS[arch]), TARGETS[arch])
     _assert_fits(merge_program(_request(Merge())[0]), TARGETS[arch])
 
 
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", FAMILIES)
 def test_the_indexer_and_gathering_compile(arch, pytestconfig):
     target, logits, caches = TARGETS[arch], [PAGED_LOGITS], [V4_DECODE]
     if pytestconfig.getoption("--long"):
@@ -117,7 +125,10 @@ def test_hopper_kernels_overlap_their_products():
     if not target.gluon:
         pytest.skip("the Hopper kernels are not used with this Triton")
     hopper_only = [(GQA, Variant.CLUSTER), (replace(GQA, page_size=1), Variant.PREFILL)]
-    for spec, variant in [*map(KERNELS.get, ("decode", "prefill-192", "extend-64", "mla", "mla-e4m3")), *hopper_only]:
+    for spec, variant, *_ in [
+        *map(KERNELS.get, ("decode", "prefill-192", "extend-64", "mla", "mla-e4m3")),
+        *hopper_only,
+    ]:
         program = program_for(variant, _request(spec)[1], target)
         assert program.function.is_gluon()
         code = compile_program(program, target).asm["sass"]

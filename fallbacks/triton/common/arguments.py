@@ -160,7 +160,6 @@ class Tile:
     stages: int
     queued: bool = False  # whether work comes from the queues, or from the line
     row_grain: int = 0  # the kernel skips empty rows this many at a time; 0 where it does not
-    prefetch_pages: bool = True
     query_stages: int = 1  # tiles of Q in shared memory
     queries_in_registers: bool = False
     tma_keys: int = 0  # keys in one TMA copy; 0 where it is not used
@@ -168,8 +167,14 @@ class Tile:
     registers: int | None = None
     producer_registers: int = 0  # of a Hopper kernel's producer warps, which leave the rest to its consumers
     resident: int = 4  # the most programs worth running on one SM
-    columns: int = 0  # the combine kernel only
-    splits_across_threads: bool = False  # the same; otherwise each thread takes its columns from every split
+    columns: int = 0  # of V that are taken at a time; 0 for all
+    splits_across_threads: bool = False  # the combine kernel; otherwise each thread takes its columns from every split
+    # The portable kernel only. portable/operands.py explains the first two, and `columns`.
+    pairs: bool = False
+    slices: int = 0
+    split_scores: bool = False  # warps share a row's keys, where there are too few rows for each to have its own
+    late_sums: bool = False  # a row's weights are summed across its threads only at the end
+    fixed_max: bool = False  # the blocks that need no mask do not raise a row's maximum
 
 
 @dataclass(frozen=True)
@@ -235,6 +240,10 @@ class KernelConfig:
     @property
     def tile_in_one_page(self) -> bool:
         return self.page_size > 0 and self.page_size % self.tile.block_n == 0 and not (self.has_leftpad or self.sparse)
+
+    @property
+    def v_span(self) -> int:
+        return self.tile.columns or self.dim_v_padded
 
     @property
     def block_alignment(self) -> int:

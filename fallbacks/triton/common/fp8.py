@@ -13,20 +13,34 @@ def fp8_to_half(byte: Value, FORMAT: tl.constexpr, C: tl.constexpr) -> Value:
         half = (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif FORMAT == "e4m3fn" and C.converts_e4m3fn:
         half = byte.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    else:
+    elif FORMAT == "e5m2fnuz":
         bits = byte.to(tl.uint16)
         sign, magnitude = (bits & 0x80) << 8, bits & 0x7F
-        moved = magnitude << 7
-        if FORMAT == "e5m2fnuz":
-            # Its exponent is biased by one more than float16's, and the largest is finite.
-            moved = tl.where(magnitude >= 8, (magnitude - 4) << 8, moved)
-        is_nan = magnitude == 0x7F if FORMAT == "e4m3fn" else bits == 0x80
-        half = tl.where(is_nan, 0x7E00, sign | moved).to(tl.uint16).to(tl.float16, bitcast=True)
+        # Its exponent is biased by one more than float16's, and the largest is finite.
+        moved = tl.where(magnitude >= 8, (magnitude - 4) << 8, magnitude << 7)
+        half = tl.where(bits == 0x80, 0x7E00, sign | moved).to(tl.uint16).to(tl.float16, bitcast=True)
+    else:
+        # Extending the sign puts a copy of it in the top bit of the exponent, which the mask clears.
+        half = ((byte.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True)
         if FORMAT == "e4m3fn":
-            half *= 256.0
-        elif FORMAT == "e4m3fnuz":
-            half *= 128.0
+            # Only its NaN, here 1.875, overflows. Floats are multiplied two at a time, but compared one by one.
+            half = tl.fma(half * 36000.0, tl.cast(0.0, tl.float16), half * 256.0)
+        else:
+            half = tl.where(byte == 0x80, float("nan"), half * 128.0)
     return half
+
+
+@triton.jit
+def fp8_pair_to_halves(word: Value, FORMAT: tl.constexpr, C: tl.constexpr) -> Value:
+    """The low and the high byte of a 16-bit word."""
+    if FORMAT == "e4m3fn" and C.converts_e4m3fn and C.ptx:
+        # One shuffle of a register's four bytes serves both conversions. Triton would take five instructions.
+        START: tl.constexpr = "{ .reg .b32 t; .reg .b16 l, h; prmt.b32 t, $1, 0, 0x3120; mov.b32 {l, h}, t; "
+        low = tl.inline_asm_elementwise(START + "cvt.rn.f16x2.e4m3x2 $0, l; }", "=r,r", [word], tl.float16, True, 2)
+        high = tl.inline_asm_elementwise(START + "cvt.rn.f16x2.e4m3x2 $0, h; }", "=r,r", [word], tl.float16, True, 2)
+    else:
+        low, high = fp8_to_half(word.to(tl.uint8), FORMAT, C), fp8_to_half((word >> 8).to(tl.uint8), FORMAT, C)
+    return low, high
 
 
 @triton.jit

@@ -121,6 +121,17 @@ def load_pages(P: Value, S: Value, C: tl.constexpr, seq: Value, keys: Value, wan
 
 
 @triton.jit
+def look_up_keys(P: Value, S: Value, C: tl.constexpr, work: Value, start: Value, places: Value) -> Value:
+    """The table's entries for the block of keys `start + places`. Ask a block ahead, to hide the wait."""
+    if C.page_size == 0:
+        entries = start
+    else:
+        keys = start if C.tile_in_one_page else start + places
+        entries = load_pages(P, S, C, work.seq, keys, keys < work.high)
+    return entries
+
+
+@triton.jit
 def is_slot(S: Value, C: tl.constexpr, entries: Value) -> Value:
     return (entries >= 0) & (entries // C.page_size < S.pages)
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from attn_hal.fallbacks.triton.common.arguments import PLAN_WIDTH, Value
-from attn_hal.fallbacks.triton.common.sequence import is_slot, load_pages, locate_keys
+from attn_hal.fallbacks.triton.common.sequence import is_slot, locate_keys, look_up_keys
 from attn_hal.fallbacks.triton.compat import gluon_spellings
 
 GROUP_THREADS = gl.constexpr(128)
@@ -201,23 +201,19 @@ def copy_spans(C: gl.constexpr, head: Value, tail: Value, stage: Value, rows: Va
 
 
 @gluon.jit
+def _places(P: Value, C: gl.constexpr) -> Value:
+    return rows_of(C.tile.block_n, copy_layout(P.k.dtype.element_ty, gl.num_warps()))
+
+
+@gluon.jit
 def block_keys(P: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
-    layout: gl.constexpr = copy_layout(P.k.dtype.element_ty, gl.num_warps())
-    return work.origin + block * C.tile.block_n + rows_of(C.tile.block_n, layout)
+    return work.origin + block * C.tile.block_n + _places(P, C)
 
 
 @gluon.jit
 def look_up_block(P: Value, S: Value, C: gl.constexpr, work: Value, block: Value) -> Value:
     """A block's table entries. Ask a block ahead, to hide the wait."""
-    start = work.origin + block * C.tile.block_n
-    if C.page_size == 0:
-        entries = start
-    elif C.tile_in_one_page:
-        entries = load_pages(P, S, C, work.seq, start, start < work.high)
-    else:
-        keys = block_keys(P, C, work, block)
-        entries = load_pages(P, S, C, work.seq, keys, keys < work.high)
-    return entries
+    return look_up_keys(P, S, C, work, work.origin + block * C.tile.block_n, _places(P, C))
 
 
 @gluon.jit
