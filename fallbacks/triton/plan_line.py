@@ -20,7 +20,6 @@ _SHORT_KEYS = 256
 _KEY_GRAIN = 64
 # Up to this many of V4's keys, the partial results of an uneven cut cost more than idle SMs do.
 _FEW_PICKS = 1280
-_START_BLOCKS = 2
 
 
 class _Batch(NamedTuple):
@@ -62,7 +61,8 @@ class LinePlanner:
     def _plan(self, batch: _Batch) -> list[_Planned]:
         signature, sequences, rows, short_rows = self._signature, batch.sequences, batch.rows, batch.short_rows
         few = (signature.heads // signature.kv_heads if self._invariant else rows) <= FEW_ROWS
-        if in_clusters := self._in_v4_clusters(batch) if self._v4 else few and self._in_clusters(batch):
+        in_clusters = self._in_v4_clusters(batch) if self._v4 else self._in_clusters(batch) if few else None
+        if in_clusters:
             return [in_clusters]
         kernel = self._kernels[Variant.FEW_ROWS if few else Variant.MANY_ROWS]
         row_tiles = ceil_div(rows, kernel.tile.block_m)
@@ -85,6 +85,7 @@ class LinePlanner:
     def _by_length(self, batch: _Batch, fields: dict[str, int], kernel: LoadedKernel, few: bool) -> list[_Planned]:
         sequences, side_by_side = batch.sequences, fields["row_tiles"] * self._signature.kv_heads
         parts, even_parts = _parts(sequences, side_by_side, kernel.capacity)
+        uneven = batch.mixed or 4 * sequences > parts
         fields |= {
             "parts": parts,
             "even_parts": even_parts,
@@ -92,8 +93,7 @@ class LinePlanner:
             "slots": 2 * parts,
             "min_share": ceil_div(64 if few else 128, kernel.tile.block_n),
             # Starting a sequence stalls a program, which costs more where the SM has no other.
-            "overhead": (_START_BLOCKS if kernel.capacity == self._target.num_sms else 1)
-            * (batch.mixed or 4 * sequences > parts),
+            "overhead": (2 if kernel.capacity == self._target.num_sms else 1) * uneven,
         }
         return self._split_and_combine(fields, kernel, parts * side_by_side)
 

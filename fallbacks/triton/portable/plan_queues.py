@@ -143,7 +143,7 @@ def _best_limit(P: Value, S: Value, C: tl.constexpr, totals: Value, filler: Valu
     compute, memory, _, longest = totals
     limits = _limit(tl.arange(0, _CANDIDATES), (compute + memory) / plan.programs)
     zeros, rates = tl.zeros([_FEW, _CANDIDATES], tl.float32), 1.0 / limits[None, :]
-    busy, long_count, long_time, piece, slots = zeros, zeros, zeros, zeros, zeros
+    busy, count, long_count, long_time, piece, slots = zeros, zeros, zeros, zeros, zeros, zeros
     # A row's partial result is written and read again, in float32.
     row_time = 5.0 * C.dim_v_padded / (C.dim + C.dim_v) / plan.block_n
     for first in range(0, entry_count(S, C), _FEW):
@@ -154,12 +154,14 @@ def _best_limit(P: Value, S: Value, C: tl.constexpr, totals: Value, filler: Valu
         time = demand.time + pieces * _START_TIME + rows * row_time
         each = tl.ceil(demand.blocks / splits - _ROUNDING) * demand.pace
         is_long = 2 * each > tl.minimum(limits, longest)[None, :]
-        busy, slots, piece = busy + time, slots + rows, tl.maximum(piece, each)
+        busy, count, slots, piece = busy + time, count + pieces, slots + rows, tl.maximum(piece, each)
         long_count, long_time = long_count + tl.where(is_long, pieces, 0.0), long_time + tl.where(is_long, time, 0.0)
-    busy, slots, piece = tl.sum(busy, 0), tl.sum(slots, 0), tl.max(piece, 0)
+    busy, count, slots, piece = tl.sum(busy, 0), tl.sum(count, 0), tl.sum(slots, 0), tl.max(piece, 0)
     long_count, long_time = tl.sum(long_count, 0), tl.sum(long_time, 0)
-    # Long pieces run in whole rounds, and short ones fill the gaps.
+    # Long pieces run in whole rounds, and short ones fill the gaps. Those that don't fit take at least one more.
     in_rounds = tl.ceil((long_count - 0.5) / plan.programs) * long_time / tl.maximum(long_count, 1.0)
+    short_piece = (busy - long_time) / tl.maximum(count - long_count, 1.0)
+    in_rounds += tl.where(busy > in_rounds * plan.programs, short_piece, 0.0)
     end = tl.maximum(tl.maximum(busy / plan.programs, in_rounds), piece + _START_TIME)
     # Programs end up to a piece apart, and further where two kinds of work compete.
     end += piece * (0.1 + 0.6 * tl.minimum(compute, memory) / tl.maximum(compute + memory, 1.0))
