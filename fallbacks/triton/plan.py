@@ -3,6 +3,8 @@
 Shapes choose no more than the kernel. How the work is shared out follows from the real lengths, on the device.
 """
 
+import functools
+
 from attn_hal.fallbacks.triton.common.arguments import UNBOUNDED, Sizes, Tile
 from attn_hal.fallbacks.triton.config import ceil_div, in_one_split
 from attn_hal.fallbacks.triton.plan_line import LinePlanner
@@ -66,11 +68,15 @@ class AttentionPlanner(Planner):
         if rows <= line_rows or (not mixed and self._side_by_side(tokens)):
             return self._line.steps(sizes, rows, UNBOUNDED, mixed)
         # Short sequences stay on the line if their bits must not change, or if they would waste most of a tile.
-        tile = self._kernels[Variant.PREFILL].tile
-        wasteful = sizes.sequences > 1 and (tile.row_grain or tile.block_m) > 64
+        wasteful = sizes.sequences > 1 and self._row_grain > 64
         if line_rows and (varlen or request.seqused_q is not None) and (self._invariant or wasteful):
             return self._line.steps(sizes, line_rows, line_rows, mixed) + self._queues.steps(sizes, keys, line_rows)
         return self._queues.steps(sizes, keys, 0)
+
+    @functools.cached_property
+    def _row_grain(self) -> int:
+        tile = self._kernels.preferred_tile(Variant.PREFILL)
+        return tile.row_grain or tile.block_m
 
     def _side_by_side(self, tokens: int) -> bool:
         """Whether sequences of this many query tokens have so few tiles that the line can take them, with no plan."""
