@@ -27,6 +27,11 @@ def fp8_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.float8_") if dtype in FP8_DTYPES else ""
 
 
+def has_qv(signature: Signature) -> bool:
+    """Whether V takes part in the scores."""
+    return signature.op in FLASH_MLA_OPS or Feature.QV in signature.features
+
+
 def score_spans(signature: Signature) -> tuple[int, int, int]:
     """The width of q·k apart from V's columns, and the one or two powers of two that cover it."""
     dim = signature.dim - signature.dim_v * (signature.op in FLASH_MLA_OPS)
@@ -70,7 +75,7 @@ def config_of(signature: Signature, target: Target, tile: Tile) -> KernelConfig:
         packed_tokens=uses(Feature.PACKED_FP8_KV),
         v4_tokens=uses(Feature.V4_KV),
         has_extra_cache=uses(Feature.EXTRA_CACHE),
-        has_qv=mla or uses(Feature.QV),
+        has_qv=has_qv(signature),
         sparse=sparse,
         varlen_q=uses(Feature.VARLEN_Q),
         varlen_k=uses(Feature.VARLEN_KV),

@@ -91,6 +91,13 @@ def test_attention_compiles(kernel, arch, pytestconfig, tmp_path):
         assert _spilled(compiled, tmp_path) == 0
 
 
+@pytest.mark.parametrize("spec", [replace(GQA, dim=512), KERNELS["mla-extend"][0]], ids=["512", "mla"])
+def test_the_portable_kernel_compiles_for_hopper(spec):
+    """An older Triton gets it there, with settings that no other chip has."""
+    target = replace(TARGETS["sm_90"], gluon=False)
+    _assert_fits(program_for(Variant.PREFILL, _request(spec)[1], target), target)
+
+
 @pytest.mark.parametrize("arch", FAMILIES)
 def test_append_and_merge_compile(arch):
     appending = replace(GQA, new_lens=(1, 1, 1), rotary_dim=64, cache_dtype=torch.float8_e5m2fnuz, descales="kv")

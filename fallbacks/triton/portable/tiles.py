@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from attn_hal.fallbacks.triton.common.arguments import Tile
-from attn_hal.fallbacks.triton.config import in_one_split, padded, score_spans
+from attn_hal.fallbacks.triton.config import has_qv, in_one_split, padded, score_spans
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.ops import Feature, Signature
 
@@ -89,7 +89,8 @@ def _wide_tile(signature: Signature, target: Target, many_rows: bool) -> Tile:
         return Tile(64, 16, 4, 1, columns=128) if many_rows else Tile(FEW_ROWS, 32, 4, 2, slices=4)
     bytewise, pairs = signature.kv_dtype.itemsize == 1, _in_pairs(signature)
     if many_rows and _is_hopper(target):
-        return Tile(64, 64, 8, 1 if bytewise else 2, columns=128, split_scores=True)
+        # Triton can't pipeline a V that only the last branch uses.
+        return Tile(64, 64, 8, 2 if has_qv(signature) and not bytewise else 1, columns=128, split_scores=True)
     # Warps share the keys of a product that has more of them than rows. Bytes are widened on their way from memory.
     stages = 1 if bytewise and not pairs else 3
     if many_rows and target.shared_memory > 128 << 10 and not _has_tensor_memory(target):  # There it would spill.

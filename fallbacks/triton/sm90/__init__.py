@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from attn_hal.fallbacks.reference import gathering
-from attn_hal.fallbacks.triton import features
+from attn_hal.fallbacks.triton import compat, features
 from attn_hal.fallbacks.triton.common.arguments import Tile
-from attn_hal.fallbacks.triton.config import padded, score_spans
+from attn_hal.fallbacks.triton.config import has_qv, padded, score_spans
 from attn_hal.fallbacks.triton.sm90.decode import decode_attention
 from attn_hal.fallbacks.triton.sm90.decode_cluster import decode_cluster_attention
 from attn_hal.fallbacks.triton.sm90.logits import hopper_logits as hopper_logits
@@ -17,7 +17,7 @@ from attn_hal.fallbacks.triton.sm90.mla import mla_attention
 from attn_hal.fallbacks.triton.sm90.mla_cluster import mla_cluster_attention
 from attn_hal.fallbacks.triton.sm90.prefill import prefill_attention
 from attn_hal.fallbacks.triton.sm90.topk import hopper_topk as hopper_topk
-from attn_hal.hal.ops import FLASH_MLA_OPS, SPARSE_OPS, Feature, Signature
+from attn_hal.hal.ops import SPARSE_OPS, Feature, Signature
 
 Choice = tuple[Any, Tile] | None
 
@@ -29,10 +29,6 @@ _FP8_IN_HARDWARE = (torch.float8_e4m3fn, torch.float8_e5m2)
 def _copies_in_16_bytes(signature: Signature) -> bool:
     element = signature.kv_dtype.itemsize
     return signature.aligned and signature.dim * element % 16 == 0 and signature.dim_v * element % 16 == 0
-
-
-def _has_qv(signature: Signature) -> bool:
-    return signature.op in FLASH_MLA_OPS or Feature.QV in signature.features
 
 
 def _transposed_key_bytes(signature: Signature) -> int:
@@ -47,7 +43,7 @@ def _transposed_key_bytes(signature: Signature) -> int:
 
 def _transposed_stages(signature: Signature, keys: int, resident: int) -> int:
     _, head, tail = score_spans(signature)
-    fixed = _PER_PROGRAM + 32 * (head + tail + padded(signature.dim_v) * _has_qv(signature) + keys)
+    fixed = _PER_PROGRAM + 32 * (head + tail + padded(signature.dim_v) * has_qv(signature) + keys)
     return (_SHARED_MEMORY // resident - fixed) // (keys * _transposed_key_bytes(signature))
 
 
@@ -82,11 +78,11 @@ def many_rows(signature: Signature) -> Choice:
         return None
     if signature.features & gathering.FEATURES and not _takes_v4(signature):
         return None
-    if _has_qv(signature) and head in (0, 64) and not tail:
+    if has_qv(signature) and head in (0, 64) and not tail:
         same_fp8 = signature.q_dtype == signature.kv_dtype and signature.kv_dtype in _FP8_IN_HARDWARE
         fp8_scores = same_fp8 and Feature.FP8_KV in signature.features
         return mla_attention, Tile(64, 64, 4, 2 + fp8_scores, registers=168, resident=1, fp8_scores=fp8_scores)
-    if not _has_qv(signature) and (head, tail) == (512, 0) and signature.kv_dtype.itemsize == 2:
+    if not has_qv(signature) and (head, tail) == (512, 0) and signature.kv_dtype.itemsize == 2:
         return mla_attention, Tile(64, 32, 4, 2, registers=168, resident=1)
     return None
 
@@ -124,7 +120,7 @@ def _tma_keys(signature: Signature, block_n: int) -> int:
 
 def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
     dim, dim_v = _widths(signature)
-    takes = signature.features <= features.SM90_PREFILL and not _has_qv(signature) and _copies_in_16_bytes(signature)
+    takes = signature.features <= features.SM90_PREFILL and not has_qv(signature) and _copies_in_16_bytes(signature)
     if not takes or signature.op in SPARSE_OPS or dim > 256 or not 32 <= dim_v <= 256:
         return None
     tile = Tile(128, 128, 4, 2, queued=queued, row_grain=64, registers=168, producer_registers=88, resident=1)
@@ -145,6 +141,7 @@ def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
         return prefill_attention, replace(tile, block_m=192, registers=128, producer_registers=32)
     # Reading Q from registers saves power. Page lookups and ALiBi leave none to spare.
     held = small and not signature.page_size and Feature.ALIBI not in signature.features
+    held &= compat.has_registers_for_queries()
     return prefill_attention, replace(tile, queries_in_registers=held, producer_registers=40 if held else 72)
 
 

@@ -42,6 +42,7 @@ from attn_hal.fallbacks.triton.sm90.rows import (
     empty_softmax,
     finish_row_sum,
     rescale_rows,
+    scale_rows,
     scales_of,
     softmax_step,
     store_acc,
@@ -107,6 +108,12 @@ def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_factor: Value) -> V
 
 
 @gluon.jit
+def _rescaled(C: gl.constexpr, acc: Value, alpha: Value) -> Value:
+    """An exact maximum rises too often for a skip to repay its test."""
+    return scale_rows(acc, alpha) if C.has_max_logits else rescale_rows(acc, alpha)
+
+
+@gluon.jit
 def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
     SCORES: gl.constexpr = mma_layout(C.tile.block_n)
     ACC: gl.constexpr = mma_layout(_HALF)
@@ -140,7 +147,7 @@ def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
                 v = buffers.wide_v.index(wait_ready(buffers.wide_pipe, turn))
             else:
                 v = buffers.v.index(stage).slice(0, _HALF, 1)
-            pending = warpgroup_mma(p, v, rescale_rows(acc, alpha), is_async=True)
+            pending = warpgroup_mma(p, v, _rescaled(C, acc, alpha), is_async=True)
             wait_free(buffers.p_pipe, handed)
             buffers.p.index(0).store(p)
             buffers.factors.store(alpha)
@@ -177,7 +184,7 @@ def _follow(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
             else:
                 v = stored.slice(_HALF, _HALF, 1)
             wait_ready(buffers.p_pipe, handed)
-            acc = rescale_rows(acc, buffers.factors.load(gl.SliceLayout(1, ACC)))
+            acc = _rescaled(C, acc, buffers.factors.load(gl.SliceLayout(1, ACC)))
             acc = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.p.index(0), v, acc, is_async=True)])
             if not C.tile.fp8_scores:
                 mark_free(buffers.kv_pipe, turn)
