@@ -77,7 +77,7 @@ def test_on_sm90_flashinfer_comes_after_our_kernels(process):
     process.imports([*flashinfer.release(), *_POOLS])
     call = _DECODE.build()
     explanation = attn_hal.explain(call.callable, **call.arguments)
-    assert explanation.provider == "flashinfer" and "triton" in explanation.refusals
+    assert explanation.provider == "flashinfer" and list(explanation.refusals)[-2:] == ["triton", "deep_gemm"]
     verify(call)
 
 

@@ -234,7 +234,8 @@ def test_a_tuned_tile_reaches_the_triton_kernel(process, tmp_path, clock, monkey
     result, path = tune(tmp_path, "-p", "triton")
     assert result.exit_code == 0, result.output
     assert len(made) == 2  # the row, and the small form that is compared with torch
-    assert profile.read(path).layers[LAYER].tiles["few_rows"]["block_n"] == 32
+    tuned = profile.read(path).layers[LAYER].tiles
+    assert {name: tile["block_n"] for name, tile in tuned.items()} == {"few_rows": 32}
     process.set(PROFILE=str(path))
     load, tiles = variants.load_program, []
     monkeypatch.setattr(variants, "load_program", lambda p, *rest: tiles.append(p.arguments[2].tile) or load(p, *rest))
