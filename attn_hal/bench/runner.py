@@ -80,12 +80,15 @@ def _compare(entries: list[_Entry], inputs: Sequence[Inputs]) -> str | None:
         for entry in entries:
             entry.cell.status, entry.cell.note = "failed", f"nothing to compare with: torch: {judge.cell.note}"
         return None
-    tolerance, q_lengths = inputs[0].workload.tolerance, inputs[0].workload.q_lengths
+    workload, step = inputs[0].workload, inputs[0].step
+
+    def defined_part(entry: _Entry) -> Tensor:
+        output = _output(entry.output)
+        return output if step is None else comparable(workload, step, output)
+
+    tolerance, reference = workload.tolerance, defined_part(judge)
     for entry in entries:
-        outputs = [_output(each.output) for each in (entry, judge)]
-        if (step := inputs[0].step) is not None:
-            outputs = [comparable(inputs[0].workload, step, output) for output in outputs]
-        error = relative_error(outputs[0], outputs[1], q_lengths)
+        error = relative_error(defined_part(entry), reference, workload.q_lengths)
         entry.cell.error = error if math.isfinite(error) else None
         if error > tolerance:
             entry.cell.status = "differs"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from attn_hal.dialects.arguments import require_tensor
 from attn_hal.hal.dispatch import dispatch
 from attn_hal.hal.ops import MergeRequest
 
@@ -24,9 +25,8 @@ def merge_state_v2(
 def _merge(
     v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor, v_merged: Tensor | None, s_merged: Tensor | None, base2: bool
 ) -> tuple[Tensor, Tensor]:
-    for name, value in (("v_a", v_a), ("s_a", s_a)):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is of type {type(value).__name__}, expected a tensor")
+    require_tensor("v_a", v_a)
+    require_tensor("s_a", s_a)
     if v_merged is None:
         v_merged = v_a.new_empty(v_a.shape)
     if s_merged is None:

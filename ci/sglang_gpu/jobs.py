@@ -28,7 +28,9 @@ class Job:
 
     @property
     def wave(self) -> str:
-        return WAVES[2 if self.task in ("samples", "shared") else self.task in ("speed", "start", "unwarmed")]
+        if self.task in ("samples", "shared"):
+            return "sampled"
+        return "timed" if self.task in ("speed", "start", "unwarmed") else "checked"
 
     def options(self, models: Path, number: int) -> dict[str, object]:
         """For SGLang's `Engine`. `number` keeps its ports apart from those of the engines beside it."""

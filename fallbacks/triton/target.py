@@ -28,9 +28,13 @@ class Target:
         return self.backend == "cuda" and self.arch >= 89
 
     @property
+    def is_hopper(self) -> bool:
+        return (self.backend, self.arch) == ("cuda", 90)
+
+    @property
     def has_fine_tanh(self) -> bool:
         """PTX promises only 11 bits. Hopper's relative error, measured over every float32, is at most 1.2e-5."""
-        return self.backend == "cuda" and self.arch == 90
+        return self.is_hopper
 
     @property
     def dependent_launch(self) -> bool:
@@ -64,7 +68,7 @@ def portable_target(device: torch.device) -> Target:
 def hopper_obstacle(device: torch.device) -> str | None:
     """Why the Hopper kernels are not used on this device."""
     chip = portable_target(device)
-    if (chip.backend, chip.arch) != ("cuda", 90):
+    if not chip.is_hopper:
         return "the Hopper kernels need an SM90 GPU"
     if compat.release() < compat.OLDEST_FOR_HOPPER:
         return f"the Hopper kernels need Triton {compat.spelled(compat.OLDEST_FOR_HOPPER)} or later"

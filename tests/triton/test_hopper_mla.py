@@ -17,10 +17,11 @@ from attn_hal.fallbacks.reference.gathering import GatheringPlanner
 from attn_hal.fallbacks.triton import plan, variants
 from attn_hal.fallbacks.triton.gather import attention_planner
 from attn_hal.fallbacks.triton.program import Loaded, compile_program
-from attn_hal.fallbacks.triton.target import Target, target_of
+from attn_hal.fallbacks.triton.target import target_of
 from attn_hal.fallbacks.triton.variants import Variant
+from tests.triton.chips import TARGETS
 
-HOPPER = Target("cuda", 90, 32, 132, 227 << 10, gluon=True)
+HOPPER = TARGETS["sm_90"]
 USUAL = replace(V4_DECODE, heads=64, topk=128, extra_topk=512)
 
 

@@ -23,11 +23,16 @@ from attn_hal.fallbacks.triton.common.prefixes import (
 )
 from attn_hal.fallbacks.triton.common.sequence import listed_token, load_descale, load_pages, load_sequence
 
-# Each depth is half an octave beyond the last.
 _DEPTHS = tl.constexpr(16)
 # Sequences, pages and KV heads that are compared at a time.
 _SEQUENCES, _PAGES, _HEADS = tl.constexpr(128), tl.constexpr(1024), tl.constexpr(32)
 _NONE = tl.constexpr(2**30)
+
+
+@triton.jit
+def _depth(S: Value, number: Value) -> Value:
+    """In keys. Each is half an octave beyond the last."""
+    return (S.schedule.least_prefix * (2 + number % 2) // 2) << (number // 2)
 
 
 @triton.jit
@@ -41,7 +46,7 @@ def _reach(P: Value, S: Value, C: tl.constexpr, seq: Value) -> Value:
 def _choose(P: Value, S: Value, C: tl.constexpr, seq: Value, index: Value) -> Value:
     """The first sequence that matches at the best depth, and that depth's number and keys."""
     numbers = tl.arange(0, _DEPTHS)[:, None]
-    depths = (S.schedule.least_prefix * (2 + numbers % 2) // 2) << (numbers // 2)
+    depths = _depth(S, numbers)
     reached = depths <= _reach(P, S, C, seq)
     own = load_pages(P, S, C, seq, depths - 1, reached)
     counts, firsts = tl.zeros([_DEPTHS, _SEQUENCES], tl.int32), tl.full([_DEPTHS, _SEQUENCES], _NONE, tl.int32)
@@ -54,7 +59,7 @@ def _choose(P: Value, S: Value, C: tl.constexpr, seq: Value, index: Value) -> Va
     count = tl.maximum(tl.sum(counts, 1, keep_dims=True), 1)
     number = tl.max((depths - depths // count) * _DEPTHS + numbers) % _DEPTHS
     leader = tl.minimum(tl.min(tl.where(numbers == number, firsts, _NONE)), index)
-    return leader, number, (S.schedule.least_prefix * (2 + number % 2) // 2) << (number // 2)
+    return leader, number, _depth(S, number)
 
 
 @triton.jit

@@ -26,10 +26,6 @@ def least_shared_memory(signature: Signature) -> int:
     return 3 * 16 * 2 * _width(signature)
 
 
-def _is_hopper(target: Target) -> bool:
-    return (target.backend, target.arch) == ("cuda", 90)
-
-
 def _has_tensor_memory(target: Target) -> bool:
     return target.backend == "cuda" and 100 <= target.arch < 120
 
@@ -45,7 +41,7 @@ def _fitted(tile: Tile, signature: Signature, target: Target) -> Tile:
     elif target.backend == "xpu":
         # Sub-groups are half a warp wide, and each holds fewer accumulators.
         tile = replace(tile, warps=min(tile.warps * 2, 16), stages=min(tile.stages, 2))
-    elif not _is_hopper(target):
+    elif not target.is_hopper:
         tile = replace(tile, registers=_ALL_REGISTERS)
     element = 1 if Feature.FP8_KV in signature.features else 2
     for smaller in shrinking(tile):
@@ -88,14 +84,14 @@ def _wide_tile(signature: Signature, target: Target, many_rows: bool) -> Tile:
             return Tile(FEW_ROWS, 16, waves, 1, slices=waves)
         return Tile(64, 16, 4, 1, columns=128) if many_rows else Tile(FEW_ROWS, 32, 4, 2, slices=4)
     bytewise, pairs = signature.kv_dtype.itemsize == 1, _in_pairs(signature)
-    if many_rows and _is_hopper(target):
+    if many_rows and target.is_hopper:
         # Triton can't pipeline a V that only the last branch uses.
         return Tile(64, 64, 8, 2 if has_qv(signature) and not bytewise else 1, columns=128, split_scores=True)
     # Warps share the keys of a product that has more of them than rows. Bytes are widened on their way from memory.
     stages = 1 if bytewise and not pairs else 3
     if many_rows and target.shared_memory > 128 << 10 and not _has_tensor_memory(target):  # There it would spill.
         tile = Tile(32, 64, 8, stages, columns=128) if bytewise else Tile(32, 64, 8, 2, columns=64)
-    elif pairs and _is_hopper(target):
+    elif pairs and target.is_hopper:
         tile = Tile(FEW_ROWS, 64, 4, stages, columns=256, late_sums=True)
     else:
         tile = Tile(FEW_ROWS, 32, 4, stages, columns=128, late_sums=True)
@@ -128,7 +124,7 @@ def prefill_tile(signature: Signature, target: Target) -> Tile:
     fixed_max = signature.kv_dtype == torch.bfloat16 and Feature.BATCH_INVARIANT not in signature.features
     fixed_max &= not _has_tensor_memory(target)  # Triton 3.6 can't compile it there.
     tile = Tile(128, 64, 8, 3, queued=True, fixed_max=fixed_max)
-    if fixed_max and _is_hopper(target) and _width(signature) <= 256:
+    if fixed_max and target.is_hopper and _width(signature) <= 256:
         # Two programs on an SM overlap one's softmax with the other's products.
         tile = replace(tile, block_n=32 if padded(signature.dim_v) > 64 else 64, registers=128)
     return _fitted(tile, signature, target)

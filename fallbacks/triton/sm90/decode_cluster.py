@@ -30,14 +30,21 @@ def _log2(power_of_two: Value) -> Value:
 
 
 @gluon.jit
+def wait_for_splits(S: Value, C: gl.constexpr, index: Value, pieces: Value) -> Value:
+    """Where a sequence's partial results lie, once every program of the cluster has stored its own."""
+    runs = Splits(0, 0, 0), Splits(slot_row(S, C, index * pieces, 0), S.schedule.slot_rows, pieces)
+    barrier: gl.constexpr = "barrier.cluster.arrive; barrier.cluster.wait; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(barrier, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
+    return runs
+
+
+@gluon.jit
 def _join(P: Value, S: Value, C: gl.constexpr, work: Value, ordinal: Value, pieces: Value) -> None:
     """A thread takes two columns of a row from every piece, so nothing passes between threads."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 2], [32, 1], [4, 1], [1, 0])
     PAIRS: gl.constexpr = C.dim_v_padded // 2
     _, _, v_descale = load_scales(P, S, C, work.seq, work.kv_head)
-    runs = Splits(0, 0, 0), Splits(slot_row(S, C, work.seq.batch * pieces, 0), S.schedule.slot_rows, pieces)
-    barrier: gl.constexpr = "barrier.cluster.arrive; barrier.cluster.wait; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(barrier, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
+    runs = wait_for_splits(S, C, work.seq.batch, pieces)
     for first in range(ordinal * GROUP_THREADS, work.seq.q_len * C.group * PAIRS, pieces * GROUP_THREADS):
         pair = first + rows_of(GROUP_THREADS, LAYOUT)[:, None]
         rows, columns = pair // PAIRS, pair % PAIRS * 2 + columns_of(2, LAYOUT)[None, :]

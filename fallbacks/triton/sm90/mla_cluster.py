@@ -12,7 +12,6 @@ from attn_hal.fallbacks.triton.common.arguments import INF, MAX_V4_CLUSTER, Valu
 from attn_hal.fallbacks.triton.common.dependent_launch import wait_for_previous_kernel
 from attn_hal.fallbacks.triton.common.line import slot_row
 from attn_hal.fallbacks.triton.common.results import (
-    Splits,
     finish_rows,
     finish_work,
     store_out,
@@ -22,6 +21,7 @@ from attn_hal.fallbacks.triton.common.results import (
 from attn_hal.fallbacks.triton.common.sequence import load_scales, load_sequence, locate_queries
 from attn_hal.fallbacks.triton.common.softmax import finite_max
 from attn_hal.fallbacks.triton.common.work import ceil_div, split_of, whole_tile
+from attn_hal.fallbacks.triton.sm90.decode_cluster import wait_for_splits
 from attn_hal.fallbacks.triton.sm90.mla_fp8 import copy_v4, locate_v4, look_up_v4, widen_v4
 from attn_hal.fallbacks.triton.sm90.pipeline import (
     columns_of,
@@ -78,14 +78,12 @@ def _attend(P: Value, S: Value, C: gl.constexpr, work: Value) -> Value:
 @gluon.jit
 def _join(P: Value, S: Value, C: gl.constexpr, work: Value, index: Value, ordinal: Value, pieces: Value) -> None:
     _, _, v_descale = load_scales(P, S, C, work.seq, work.kv_head)
-    splits = Splits(0, 0, 0), Splits(slot_row(S, C, index * pieces, 0), S.schedule.slot_rows, pieces)
-    barrier: gl.constexpr = "barrier.cluster.arrive; barrier.cluster.wait; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(barrier, "=r,~{memory}", [], gl.int32, is_pure=False, pack=1)
+    runs = wait_for_splits(S, C, index, pieces)
     for first in range(ordinal * _WARPS, C.tile.block_m, pieces * _WARPS):
         rows = work.first_row + first + rows_of(_WARPS, _BY_ROWS)[:, None]
         columns = columns_of(C.dim_v, _BY_ROWS)[None, :]
         place = work.kv_head, rows, columns, rows < C.group
-        acc, row_max, row_sum = sum_partials(P, S, C, splits, 0, MAX_V4_CLUSTER, place, -INF)
+        acc, row_max, row_sum = sum_partials(P, S, C, runs, 0, MAX_V4_CLUSTER, place, -INF)
         factor = finish_rows(P, S, C, work.seq, work.kv_head, rows, rows < C.group, row_max, row_sum)
         store_out(P, S, C, work, rows, columns, acc * (factor * v_descale))
 
