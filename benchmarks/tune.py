@@ -4,7 +4,8 @@
 
 A trial is a pattern of rows, and fields of `Tile` to change; `combine.block_m` is the combine kernel's. `portable=1`
 leaves the Gluon kernels out, `batch_invariant=1` and `shared_prefix=1` set those modes, and an upper-case name sets a
-constant of the planner. Trials compile in parallel, and a crash or a hang costs one row.
+constant of the planner. `after_plain=1` puts a small kernel without PDL before each call, and counts its time too.
+Trials compile in parallel, and a crash or a hang costs one row.
 """
 
 import argparse
@@ -66,8 +67,10 @@ def bind(trial: str, inputs: Inputs) -> Call:
     target = target_of(inputs.q.device)
     if settings.pop("portable", False):
         target = dataclasses.replace(target, gluon=False)
+    counter = torch.zeros(1, device=inputs.q.device) if settings.pop("after_plain", False) else None
     with changed(settings):
-        return functools.partial(plan.AttentionPlanner(signature, target).plan(request), request)
+        call = functools.partial(plan.AttentionPlanner(signature, target).plan(request), request)
+    return call if counter is None else lambda: (counter.add_(1), call())[1]
 
 
 def compile_trial(job: tuple[str, str]) -> None:
@@ -98,9 +101,11 @@ def main() -> None:
     parser.add_argument("trials", nargs="+")
     parser.add_argument("--peers")
     parser.add_argument("--random", type=int, default=0, help="add this many drawn batches to the rows")
+    parser.add_argument("--suite", help="add this file's rows")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     ROWS.update(random_batches(options.random, options.seed))
+    ROWS.update(load_suite(options.suite) if options.suite else {})
     trials: dict[str, list[str]] = {}
     for pattern, _, trial in (text.partition(":") for text in options.trials):
         for name in fnmatch.filter(ROWS, pattern):
