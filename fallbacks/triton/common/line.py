@@ -74,10 +74,9 @@ def start_on_line(P: Value, S: Value, C: tl.constexpr, threads: Value) -> Value:
         searching = position < end
         while searching:
             behind = start + tl.associative_scan(costs, 0, _cumulative) <= position
-            # One reduction gives both how many sequences lie wholly behind, and their cost.
-            both = _total(tl.where(behind, (costs.to(tl.int64) << 32) + 1, 0))
-            passed = both.to(tl.int32)
-            index, start = index + passed, start + (both >> 32).to(tl.int32)
+            # As one 64-bit sum, ptxas would not know on Triton 3.9 that a warp agrees on these, nor on any later branch.
+            passed = _total(behind.to(tl.int32))
+            index, start = index + passed, start + _total(tl.where(behind, costs, 0))
             beyond = (passed == PLAN_WIDTH) & (index < plan.end_sequence)
             if beyond:
                 costs = _costs(P, S, C, index + threads)

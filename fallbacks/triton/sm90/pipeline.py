@@ -107,6 +107,12 @@ def mark_free(pipe: Value, turn: Value, wanted: Value = True) -> None:
 
 
 @gluon.jit
+def mark_multiplied(pipe: Value, turn: Value, wanted: Value = True) -> None:
+    """`mark_free` for a stage that only finished products have read. A warp group's product ends for all its warps."""
+    mbarrier.arrive(pipe.free.index(stage_of(pipe, turn)), pred=wanted)
+
+
+@gluon.jit
 def finish_copies() -> None:
     """A warp must not exit with copies in flight."""
     async_copy.commit_group()

@@ -25,6 +25,7 @@ from attn_hal.fallbacks.triton.sm90.mailbox import receive_work
 from attn_hal.fallbacks.triton.sm90.pipeline import (
     as_fp8,
     mark_free,
+    mark_multiplied,
     mma_layout,
     plan_threads,
     rows_of,
@@ -153,16 +154,16 @@ def _attend(
         pending_acc = warpgroup_mma(previous, v, acc, use_acc=block > 1, is_async=True)
         _pass_turn(C, CONSUMER, in_turns)
         scores = _wait_for_scores(C, 1, pending)
-        mark_free(buffers.k_pipe, turn + block)
-        if not C.tile.queries_in_registers and block == blocks - 1:
-            mark_free(buffers.q_pipe, q_turn)
+        mark_multiplied(buffers.k_pipe, turn + block)
+        if not C.tile.queries_in_registers:
+            mark_multiplied(buffers.q_pipe, q_turn, block == blocks - 1)
         scores = block_logits(P, S, C, work, first_row, work.origin + block * C.tile.block_n, scores, scales)
         p, alpha, row_max, row_sum = softmax_step(C, scores, scales, row_max, row_sum)
         # The assembler would hoist the next wait above the softmax, but not across this one's branch.
         p, row_sum = pinned(p), pinned(row_sum)
         wait_ready(buffers.v_pipe, v_turn, block > 0)
         acc, previous = warpgroup_mma_wait(0, deps=[pending_acc, previous])
-        mark_free(buffers.v_pipe, v_turn, block > 0)
+        mark_multiplied(buffers.v_pipe, v_turn, block > 0)
         previous = as_left_operand(p, DTYPE, ACC)
         acc = rescale_rows(acc, gl.where(block > 0, alpha, 1.0))
     turn += blocks - 1
