@@ -72,7 +72,7 @@ class AppendPlanner(Planner):
     def _attention(self, plain: Request) -> AttentionPlanner:
         signature = signature_of(plain, Feature.BATCH_INVARIANT in self.signature.features)
         if signature not in self._planners:
-            self._planners[signature] = AttentionPlanner(signature, self.target)
+            self._planners[signature] = AttentionPlanner(signature, self.target, appends=True)
         return self._planners[signature]
 
     def _launch(self, request: Request) -> Launch:

@@ -29,11 +29,6 @@ def can_stop_hoisting() -> bool:
     return release() >= (3, 5)
 
 
-def has_registers_for_queries() -> bool:
-    """Whether Hopper's prefill kernel can hold Q in registers. On 3.8 and 3.9 it then spills, and loses up to 12%."""
-    return release() == OLDEST_FOR_HOPPER
-
-
 def is_gluon(function: Any) -> bool:
     return release() >= OLDEST_FOR_HOPPER and function.is_gluon()
 

@@ -22,11 +22,11 @@ _EVEN_TOKENS = 128
 
 
 class AttentionPlanner(Planner):
-    def __init__(self, signature: Signature, target: Target) -> None:
+    def __init__(self, signature: Signature, target: Target, appends: bool = False) -> None:
         self.signature, self.target = signature, target
         self._group = signature.heads // signature.kv_heads
         self._invariant = Feature.BATCH_INVARIANT in signature.features
-        self._kernels = Kernels(signature, target)
+        self._kernels = Kernels(signature, target, appends)
         self._line = LinePlanner(signature, target, self._kernels)
         self._line_rows = self._most_rows_on_line()
         self._queues = QueuePlanner(signature, self._kernels)

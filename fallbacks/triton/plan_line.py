@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from attn_hal.fallbacks.triton.common.arguments import MAX_CLUSTER, MAX_V4_CLUSTER, UNBOUNDED, Schedule, Sizes
 from attn_hal.fallbacks.triton.config import ceil_div, padded
-from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
+from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS, SOME_ROWS
 from attn_hal.fallbacks.triton.program import Launch
 from attn_hal.fallbacks.triton.run import Step
 from attn_hal.fallbacks.triton.sizes import most_visible_keys
@@ -64,7 +64,8 @@ class LinePlanner:
         in_clusters = self._in_v4_clusters(batch) if self._v4 else self._in_clusters(batch) if few else None
         if in_clusters:
             return [in_clusters]
-        kernel = self._kernels[Variant.FEW_ROWS if few else Variant.MANY_ROWS]
+        some = rows <= SOME_ROWS and Variant.SOME_ROWS in self._kernels.variants
+        kernel = self._kernels[Variant.FEW_ROWS if few else Variant.SOME_ROWS if some else Variant.MANY_ROWS]
         row_tiles = ceil_div(rows, kernel.tile.block_m)
         side_by_side = row_tiles * signature.kv_heads
         fields = {"short_rows": short_rows, "slot_rows": rows, "row_tiles": row_tiles, "end_sequence": sequences}

@@ -23,6 +23,7 @@ from attn_hal.hal.ops import Feature, Op, Signature
 class Variant(IntEnum):
     CLUSTER = auto()
     FEW_ROWS = auto()
+    SOME_ROWS = auto()
     MANY_ROWS = auto()
     PREFILL = auto()
     SHORT_TILES = auto()
@@ -32,17 +33,28 @@ class Variant(IntEnum):
     FIND_PREFIXES = auto()
 
 
+MAX_KERNELS = 8
+_SPARE = Variant.SHORT_TILES, Variant.SOME_ROWS, Variant.CLUSTER
+
+
 def _hopper_choice(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile] | None:
     if not target.gluon:
         return None
     from attn_hal.fallbacks.triton import sm90
 
     choices = {Variant.CLUSTER: sm90.cluster_decode, Variant.FEW_ROWS: sm90.few_rows, Variant.MANY_ROWS: sm90.on_line}
-    choices[Variant.SHORT_TILES] = sm90.short_tiles
+    choices |= {Variant.SOME_ROWS: sm90.some_rows, Variant.SHORT_TILES: sm90.short_tiles}
     return choices.get(variant, sm90.prefill)(signature)
 
 
-def variants_of(signature: Signature, target: Target) -> list[Variant]:
+def variants_of(signature: Signature, target: Target, appends: bool = False) -> list[Variant]:
+    variants = _useful_variants(signature, target)
+    if len(variants) + appends > MAX_KERNELS:  # The append kernel takes the place of the least missed.
+        variants.remove(next(each for each in _SPARE if each in variants))
+    return variants
+
+
+def _useful_variants(signature: Signature, target: Target) -> list[Variant]:
     invariant = Feature.BATCH_INVARIANT in signature.features
     on_line = Variant.FEW_ROWS if signature.heads // signature.kv_heads <= tiles.FEW_ROWS else Variant.MANY_ROWS
     combiners = [Variant.COMBINE_WIDE] if invariant else [Variant.COMBINE_WIDE, Variant.COMBINE_DEEP]
@@ -59,14 +71,15 @@ def variants_of(signature: Signature, target: Target) -> list[Variant]:
     queued = [Variant.PREFILL, Variant.PLAN]
     if shares_prefixes(signature):
         queued.append(Variant.FIND_PREFIXES)
-    elif not invariant and _hopper_choice(Variant.SHORT_TILES, signature, target):
-        queued.append(Variant.SHORT_TILES)
+    elif not invariant:  # No signature has both of these.
+        queued += [each for each in (Variant.SHORT_TILES, Variant.SOME_ROWS) if _hopper_choice(each, signature, target)]
     return [*line, *queued, *combiners]
 
 
 def _preferred(variant: Variant, signature: Signature, target: Target) -> tuple[Any, Tile]:
     if variant in (Variant.PLAN, Variant.FIND_PREFIXES):
-        return plan_queues if variant is Variant.PLAN else find_prefixes, Tile(1, 1, 256 // target.warp_size, 1)
+        function, threads = (plan_queues, 256) if variant is Variant.PLAN else (find_prefixes, 128)
+        return function, Tile(1, 1, threads // target.warp_size, 1)
     if variant in (Variant.COMBINE_DEEP, Variant.COMBINE_WIDE):
         return combine_splits, tiles.combine_tile(signature, variant is Variant.COMBINE_DEEP)
     if choice := _hopper_choice(variant, signature, target):
@@ -107,8 +120,8 @@ class LoadedKernel:
 class Kernels(dict[Variant, LoadedKernel]):
     """A signature's kernels, each loaded when it is first asked for."""
 
-    def __init__(self, signature: Signature, target: Target) -> None:
-        self._signature, self._target, self.variants = signature, target, variants_of(signature, target)
+    def __init__(self, signature: Signature, target: Target, appends: bool = False) -> None:
+        self._signature, self._target, self.variants = signature, target, variants_of(signature, target, appends)
         self._deep_rows = 256 * target.num_sms // padded(signature.dim_v) * (Variant.COMBINE_DEEP in self.variants)
         self._clusters: dict[int, LoadedKernel] = {}
 

@@ -50,6 +50,7 @@ KERNELS = {
     "prefill-192": (replace(GQA, function=VARLEN, page_size=None, dim=192, dim_v=128), Variant.PREFILL, ("sm_120",)),
     "extend-64": (replace(GQA, dim=64), Variant.PREFILL, ("sm_100", "gfx942")),
     "extend-e4m3": (replace(GQA, cache_dtype=E4M3, descales="kv"), Variant.PREFILL, ("sm_80",)),
+    "drafts-e4m3": (replace(GQA, cache_dtype=E4M3, descales="kv"), Variant.SOME_ROWS, ()),
     "prefill-spans": (SPANS, Variant.PREFILL, ("gfx1100",)),
     "combine-deep": (LATENT, Variant.COMBINE_DEEP, FAMILIES),
     "combine-wide": (EVERY_MASK, Variant.COMBINE_WIDE, FAMILIES),
@@ -140,6 +141,27 @@ def test_hopper_kernels_overlap_their_products():
         assert program.function.is_gluon()
         code = compile_program(program, target).asm["sass"]
         assert 0 < 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA"), (spec, variant)
+
+
+@pytest.mark.parametrize("kernel", ["extend-64", "mla"])
+def test_no_barrier_where_warps_part_ways(kernel):
+    """Triton takes a branch to be the same for all warps, and would hang them with a barrier in the softmax's."""
+    (spec, variant, _), target = KERNELS[kernel], TARGETS["sm_90"]
+    if not target.gluon:
+        pytest.skip("the Hopper kernels are not used with this Triton")
+    code = compile_program(program_for(variant, _request(spec)[1], target), target).asm["sass"]
+    branches = re.findall(r"VOTE\.ANY (P\d).*\n(?:(?!.*VOTE).*\n)*?.*@!\1 BRA (\w+).*\n((?:.*\n)*?)\2:", code)
+    softmaxes = [skipped for _, _, skipped in branches if "MUFU.EX2" in skipped]
+    assert softmaxes
+    assert not any("BAR" in skipped or "GMMA" in skipped for skipped in softmaxes)
+
+
+@pytest.mark.parametrize("spec", [GQA, replace(GQA, dtype=E4M3)], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("shares_prefixes", [False, True])
+@pytest.mark.parametrize("appends", [False, True])
+def test_hopper_needs_at_most_8_kernels(spec, shares_prefixes, appends):
+    signature = replace(_request(spec)[1], shares_prefixes=shares_prefixes)
+    assert len(variants_of(signature, TARGETS["sm_90"], appends)) + appends <= 8
 
 
 @pytest.mark.parametrize(

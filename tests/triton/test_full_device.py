@@ -66,6 +66,9 @@ CASES = {
     "drafts": _mixed(GQA, (9, 1, 700), (1, 18, 30_000), (2, 12, 9000), (1, 0, 50)),
     "drafts-wrong-hint": _mixed(replace(GQA, max_seqlen="wrong"), (3, 60, 3000), (2, 12, 9000)),
     "drafts-fp8-cache": _mixed(replace(GQA, cache_dtype=E4M3, descales="kv"), (9, 1, 700), (2, 12, 9000)),
+    "drafts-fp8-28-rows": _skewed(replace(GQA, dtype=E4M3, descales="qkv", sinks=torch.float32), 60, 4, 3000),
+    "drafts-fp8-cache-21-rows": _skewed(replace(GQA, cache_dtype=E5M2, page_size=1, window=(999, 0)), 60, 3, 3000),
+    "drafts-fp8-wrong-hint": _mixed(replace(GQA, dtype=E4M3, max_seqlen="wrong"), (3, 9, 3000), (2, 4, 9000)),
     "even-turns": _mixed(GQA, (5, 50, 7000)),
     "turns": _mixed(GQA, *TURNS),
     "turns-among-many-decodes": _mixed(GQA, (290, 1, 400), (2, 25, 12_000), (3, 4, 2000)),
@@ -122,6 +125,22 @@ def test_matches_the_oracle_and_repeats(name, kernels):
     first, *others = (run() for _ in range(20))
     compare(call, first)
     assert all(torch.equal(first[0], other[0]) for other in others)
+
+
+@pytest.mark.parametrize("kernels", ["hopper", "portable"])
+@pytest.mark.parametrize("growth", [30.0, 3000.0])
+@pytest.mark.parametrize(
+    "spec",
+    [GQA, replace(GQA, dtype=torch.float16, window=(1500, 0)), replace(GQA, dim=512)],
+    ids=["bf16", "fp16", "512"],
+)
+def test_scores_that_keep_passing_the_maximum(spec, growth, kernels):
+    """Later keys are longer. A third of the queries are 0, so only some warps need a new maximum for a block."""
+    call = replace(spec, page_size=None, q_lens=(900, 40), k_lens=(3000, 3000)).build("cuda")
+    q, keys = call.arguments["q"], call.arguments["k_cache"]
+    keys *= torch.linspace(1, growth, keys.shape[1], device="cuda")[:, None, None]
+    q[torch.arange(len(q), device="cuda") // 5 % 3 == 0] = 0
+    compare(call, _planned(call, attention_planner, kernels)())
 
 
 def test_prefill_on_a_cache_shared_by_stride_zero():

@@ -161,7 +161,6 @@ class Tile:
     queued: bool = False  # whether work comes from the queues, or from the line
     row_grain: int = 0  # the kernel skips empty rows this many at a time; 0 where it does not
     query_stages: int = 1  # tiles of Q in shared memory
-    queries_in_registers: bool = False
     tma_keys: int = 0  # keys in one TMA copy; 0 where it is not used
     fp8_scores: bool = False  # the MLA kernel multiplies q and k as they are
     registers: int | None = None

@@ -74,7 +74,7 @@ def start_on_line(P: Value, S: Value, C: tl.constexpr, threads: Value) -> Value:
         searching = position < end
         while searching:
             behind = start + tl.associative_scan(costs, 0, _cumulative) <= position
-            # As one 64-bit sum, ptxas would not know on Triton 3.9 that a warp agrees on these, nor on any later branch.
+            # After one 64-bit sum of both, ptxas would take every later branch as divergent on Triton 3.9.
             passed = _total(behind.to(tl.int32))
             index, start = index + passed, start + _total(tl.where(behind, costs, 0))
             beyond = (passed == PLAN_WIDTH) & (index < plan.end_sequence)

@@ -72,3 +72,10 @@ def online_softmax(scores: Value, scaling: Value, block_max: Value, row_max: Val
         p = tl.exp2(tl.fma(scores, along_keys(scale, KEY_AXIS), along_keys(-base * scale, KEY_AXIS)))
         alpha = tl.exp2((row_max - base) * scale)
     return p, alpha, new_max
+
+
+@triton.jit
+def weights_under(scores: Value, scaling: Value, row_max: Value, KEY_AXIS: tl.constexpr) -> Value:
+    """`online_softmax`'s `p` if the maximum stays. A row with no maximum, or a coarse one, gets no finite sum."""
+    offset = tl.where(tl.abs(row_max) < scaling.coarse, -row_max * scaling.size, INF)
+    return tl.exp2(tl.fma(scores, along_keys(scaling.size, KEY_AXIS), along_keys(offset, KEY_AXIS)))

@@ -10,7 +10,7 @@ from attn_hal.fallbacks.triton.config import has_qv, in_one_split, padded, score
 from attn_hal.fallbacks.triton.target import Target
 from attn_hal.hal.ops import Feature, Signature
 
-FEW_ROWS = 16
+FEW_ROWS, SOME_ROWS = 16, 32
 # Given no limit, ptxas may spill a few registers to fit one more program on an SM.
 _ALL_REGISTERS = 255
 
@@ -86,7 +86,8 @@ def _wide_tile(signature: Signature, target: Target, many_rows: bool) -> Tile:
     bytewise, pairs = signature.kv_dtype.itemsize == 1, _in_pairs(signature)
     if many_rows and target.is_hopper:
         # Triton can't pipeline a V that only the last branch uses.
-        return Tile(64, 64, 8, 2 if has_qv(signature) and not bytewise else 1, columns=128, split_scores=True)
+        stages = 2 if has_qv(signature) and not bytewise else 1
+        return Tile(64, 64, 8, stages, columns=128, split_scores=True, late_sums=True)
     # Warps share the keys of a product that has more of them than rows. Bytes are widened on their way from memory.
     stages = 1 if bytewise and not pairs else 3
     if many_rows and target.shared_memory > 128 << 10 and not _has_tensor_memory(target):  # There it would spill.
@@ -134,8 +135,9 @@ def combine_tile(signature: Signature, deep: bool) -> Tile:
     """Deep suits a few sequences in many splits; otherwise many sequences have a few each."""
     dim_v = padded(signature.dim_v)
     if deep:
-        return Tile(1, 128, 4, 1, columns=min(dim_v, 64), splits_across_threads=True)
+        splits, warps, columns = (128, 4, 64) if dim_v > 256 else (64, 1, min(dim_v, 32))
+        return Tile(1, splits, warps, 1, columns=columns, splits_across_threads=True)
     if Feature.BATCH_INVARIANT in signature.features:
         # That mode can't choose the deep kernel by the batch, so this one takes more splits at a time.
         return Tile(min(512 // dim_v, 4), 16, 4, 1, columns=dim_v)
-    return Tile(2 if dim_v > 256 else 4, 8, 4, 1, columns=dim_v)
+    return Tile(1 if dim_v > 256 else 4, 8, 4, 1, columns=dim_v)

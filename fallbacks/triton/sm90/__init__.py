@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from attn_hal.fallbacks.reference import gathering
-from attn_hal.fallbacks.triton import compat, features
+from attn_hal.fallbacks.triton import features
 from attn_hal.fallbacks.triton.common.arguments import Tile
 from attn_hal.fallbacks.triton.config import has_qv, padded, score_spans
+from attn_hal.fallbacks.triton.portable.tiles import SOME_ROWS
 from attn_hal.fallbacks.triton.sm90.decode import decode_attention
 from attn_hal.fallbacks.triton.sm90.decode_cluster import decode_cluster_attention
 from attn_hal.fallbacks.triton.sm90.logits import hopper_logits as hopper_logits
@@ -58,6 +59,15 @@ def few_rows(signature: Signature) -> Choice:
     return None
 
 
+def some_rows(signature: Signature) -> Choice:
+    """Up to twice as many rows on an FP8 cache, which the prefill kernel would widen through shared memory."""
+    key_bytes, rows = _transposed_key_bytes(signature), SOME_ROWS
+    if signature.kv_dtype.itemsize > 1 or not 0 < key_bytes <= 256 or signature.heads > rows * signature.kv_heads:
+        return None
+    keys = 128 if signature.q_dtype == signature.kv_dtype else 64  # Widening K too leaves no registers for more.
+    return decode_attention, Tile(rows, keys, 4, 256 // keys, registers=128, resident=2)
+
+
 def cluster_decode(signature: Signature) -> Choice:
     if Feature.V4_KV in signature.features:
         return mla_cluster_attention, Tile(min(padded(signature.heads), 32), 128, 8, 1, resident=1)
@@ -102,7 +112,7 @@ def short_tiles(signature: Signature) -> Choice:
     choice, (dim, dim_v) = _in_groups_of_rows(signature, queued=True), _widths(signature)
     if not choice or signature.kv_dtype.itemsize == 1 or max(dim, dim_v) > 128:
         return None
-    tile = replace(choice[1], block_m=64, block_n=64, stages=2, query_stages=2, queries_in_registers=False)
+    tile = replace(choice[1], block_m=64, block_n=64, stages=2, query_stages=2)
     tile = replace(tile, tma_keys=_tma_keys(signature, 64), registers=128, producer_registers=88, resident=2)
     if max(dim, dim_v) <= 64 and tile.tma_keys:
         tile = replace(tile, registers=80, producer_registers=40, resident=3)
@@ -123,26 +133,21 @@ def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
     takes = signature.features <= features.SM90_PREFILL and not has_qv(signature) and _copies_in_16_bytes(signature)
     if not takes or signature.op in SPARSE_OPS or dim > 256 or not 32 <= dim_v <= 256:
         return None
-    tile = Tile(128, 128, 4, 2, queued=queued, row_grain=64, registers=168, producer_registers=88, resident=1)
+    tile = Tile(128, 128, 4, 2, queued=queued, row_grain=64, registers=168, producer_registers=72, resident=1)
     if signature.kv_dtype.itemsize == 1:
         return _prefill_on_fp8(signature, tile)
+    small = max(dim, dim_v) <= 128
+    if queued and small and dim_v <= 64 and (run := _tma_keys(signature, 64)):
+        # With small heads the softmax sets the pace. Short blocks leave registers for a third consumer.
+        tile = replace(tile, block_m=192, block_n=64, stages=4, tma_keys=run, registers=128, producer_registers=32)
+        return prefill_attention, tile
     # Models with small heads have short windows, of which a long block is mostly masked.
     short_window = max(dim, dim_v) <= 64 and Feature.WINDOW in signature.features
     keys = 128 if dim <= 192 and dim_v <= 128 and not short_window else 64
-    tile, small = replace(tile, block_n=keys, tma_keys=_tma_keys(signature, keys)), max(dim, dim_v) <= 128
-    if not tile.tma_keys:
-        return prefill_attention, tile
-    if not queued:
-        return prefill_attention, replace(tile, stages=2 + short_window, producer_registers=72)
+    run = _tma_keys(signature, keys)
     # A third stage hides the page lookups.
-    tile = replace(tile, stages=3 + short_window if signature.page_size and small else 2)
-    if dim_v <= 64 and small:
-        # With small heads the softmax sets the pace, and there are registers for a third consumer.
-        return prefill_attention, replace(tile, block_m=192, registers=128, producer_registers=32)
-    # Reading Q from registers saves power. Page lookups and ALiBi leave none to spare.
-    held = small and not signature.page_size and Feature.ALIBI not in signature.features
-    held &= compat.has_registers_for_queries()
-    return prefill_attention, replace(tile, queries_in_registers=held, producer_registers=40 if held else 72)
+    deeper = run and (signature.page_size and small if queued else short_window)
+    return prefill_attention, replace(tile, block_n=keys, tma_keys=run, stages=3 if deeper else 2)
 
 
 def _prefill_on_fp8(signature: Signature, tile: Tile) -> Choice:
@@ -151,4 +156,5 @@ def _prefill_on_fp8(signature: Signature, tile: Tile) -> Choice:
     same_type = wide_q or signature.q_dtype == signature.kv_dtype
     if signature.kv_dtype not in _FP8_IN_HARDWARE or not same_type or tail or min(dim, dim_v) < 64:
         return None
-    return prefill_attention, replace(tile, block_n=128 if max(dim, dim_v) <= 128 else 32 if wide_q else 64)
+    keys = 128 if max(dim, dim_v) <= 128 else 32 if wide_q else 64
+    return prefill_attention, replace(tile, block_n=keys)

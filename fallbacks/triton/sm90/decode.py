@@ -1,4 +1,4 @@
-"""Decode with at most 16 rows for each KV head, where memory sets the pace.
+"""Decode with at most 16 rows for each KV head, or 32 on an FP8 cache, where memory sets the pace.
 
 A producer keeps the cache streaming across the ends of sequences, and one consumer attends to it.
 """

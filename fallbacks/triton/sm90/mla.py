@@ -37,19 +37,16 @@ from attn_hal.fallbacks.triton.sm90.pipeline import (
 )
 from attn_hal.fallbacks.triton.sm90.rows import (
     GROUP_ROWS,
-    as_left_operand,
     block_logits,
     empty_softmax,
     finish_row_sum,
     rescale_rows,
-    scale_rows,
     scales_of,
     softmax_step,
     store_acc,
 )
 
 _HALF = gl.constexpr(256)
-_MAX_SLACK = gl.constexpr(8)
 # A smaller scale of qv·v, against that of q·k, is raised to this.
 _LEAST_RATIO = gl.constexpr(2.0**-40)
 
@@ -108,12 +105,6 @@ def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_factor: Value) -> V
 
 
 @gluon.jit
-def _rescaled(C: gl.constexpr, acc: Value, alpha: Value) -> Value:
-    """An exact maximum rises too often for a skip to repay its test."""
-    return scale_rows(acc, alpha) if C.has_max_logits else rescale_rows(acc, alpha)
-
-
-@gluon.jit
 def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
     SCORES: gl.constexpr = mma_layout(C.tile.block_n)
     ACC: gl.constexpr = mma_layout(_HALF)
@@ -121,7 +112,7 @@ def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
     work = receive_work(buffers.mailbox, q_turn)
     while tl.condition(work.first_row >= 0, disable_licm=True):
         scale, k_factor = _score_scales(P, S, C, work)
-        scales = scales_of(S, C, scale, scale, 0 if C.has_max_logits else _MAX_SLACK)
+        scales = scales_of(S, C, scale, scale)
         row_max, row_sum = empty_softmax(SCORES)
         acc = gl.zeros([GROUP_ROWS, _HALF], gl.float32, ACC)
         blocks = block_count(C, work)
@@ -141,13 +132,14 @@ def _lead(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
                 scores = block_logits(P, S, C, work, work.first_row, start, scores, scales)
             if C.tile.fp8_scores:
                 mark_free(buffers.kv_pipe, turn)
-            p, alpha, row_max, row_sum = softmax_step(C, scores, scales, row_max, row_sum)
-            p = as_left_operand(p, buffers.p.dtype, ACC)
+            p = gl.zeros([GROUP_ROWS, C.tile.block_n], buffers.p.dtype, gl.DotOperandLayout(0, ACC, 2))
+            p, alpha, state = softmax_step(C, scores, scales, (acc, row_max, row_sum), p, block > 0)
+            acc, row_max, row_sum = state
             if C.tile.fp8_scores:
                 v = buffers.wide_v.index(wait_ready(buffers.wide_pipe, turn))
             else:
                 v = buffers.v.index(stage).slice(0, _HALF, 1)
-            pending = warpgroup_mma(p, v, _rescaled(C, acc, alpha), is_async=True)
+            pending = warpgroup_mma(p, v, acc, is_async=True)
             wait_free(buffers.p_pipe, handed)
             buffers.p.index(0).store(p)
             buffers.factors.store(alpha)
@@ -184,7 +176,7 @@ def _follow(P: Value, S: Value, C: gl.constexpr, buffers: Value) -> None:
             else:
                 v = stored.slice(_HALF, _HALF, 1)
             wait_ready(buffers.p_pipe, handed)
-            acc = _rescaled(C, acc, buffers.factors.load(gl.SliceLayout(1, ACC)))
+            acc = rescale_rows(C, acc, buffers.factors.load(gl.SliceLayout(1, ACC)))
             acc = warpgroup_mma_wait(0, deps=[warpgroup_mma(buffers.p.index(0), v, acc, is_async=True)])
             if not C.tile.fp8_scores:
                 mark_free(buffers.kv_pipe, turn)

@@ -1,8 +1,9 @@
 """Any mix of prefill, extend, verify and decode: producer warps, and one to three consumer warp groups of 64 rows.
 
-A consumer runs the softmax of one key block while WGMMA multiplies the block before it by V, and the consumers take
-turns to start their products. One with no rows in a tile stands aside, so a decoding sequence streams at the pace of
-memory. Programs are persistent: the producer claims the next tile and loads it while the consumers finish the last.
+A consumer starts one block's scores together with the product of the block before it and V. The consumers take turns at
+that, so one's softmax runs beside another's products. One with no rows in a tile stands aside, so a decoding sequence
+streams at the pace of memory. Programs are persistent: the producer claims the next tile and loads it while the
+consumers finish the last.
 """
 
 from typing import Any
@@ -41,12 +42,9 @@ from attn_hal.fallbacks.triton.sm90.prefill_loads import (
 )
 from attn_hal.fallbacks.triton.sm90.rows import (
     GROUP_ROWS,
-    as_left_operand,
     block_logits,
     empty_softmax,
     finish_row_sum,
-    pinned,
-    rescale_rows,
     scales_of,
     softmax_step,
     store_acc,
@@ -54,8 +52,6 @@ from attn_hal.fallbacks.triton.sm90.rows import (
 
 # Hardware barriers above those that Triton takes.
 _FIRST_TURN_BARRIER = gl.constexpr(10)
-# Weights reach 2**8 at most, well inside float16.
-_MAX_SLACK = gl.constexpr(8)
 
 
 @gluon.constexpr_function
@@ -107,14 +103,7 @@ def _take_queries(C: gl.constexpr, buffers: Value, CONSUMER: gl.constexpr, q_tur
     head = buffers.q_head.index(stage)
     if C.kv_fp8 != "":
         head, scale = queries_for_fp8(C, head, scale, gl.SliceLayout(1, SCORES))
-    queries = (head, buffers.q_tail.index(stage)) if C.dim_tail > 0 else (head,)
-    if C.tile.queries_in_registers:
-        loaded: Value = ()
-        for span in gl.static_range(len(queries)):
-            loaded += (queries[span].load(gl.DotOperandLayout(0, SCORES, 2)),)
-        queries = loaded
-        mark_free(buffers.q_pipe, q_turn)
-    return queries, scale
+    return (head, buffers.q_tail.index(stage)) if C.dim_tail > 0 else (head,), scale
 
 
 @gluon.jit
@@ -136,14 +125,14 @@ def _attend(
     in_turns = work.first_row + C.tile.block_m - GROUP_ROWS < work.seq.q_len * C.group
     scale, _, _ = load_scales(P, S, C, work.seq, work.kv_head)
     queries, by_row = _take_queries(C, buffers, CONSUMER, q_turn, scale)
-    scales = scales_of(S, C, scale, by_row, _MAX_SLACK)
+    scales = scales_of(S, C, scale, by_row)
     row_max, row_sum = empty_softmax(SCORES)
     acc = gl.zeros([GROUP_ROWS, C.dim_v_padded], gl.float32, ACC)
     previous = gl.zeros([GROUP_ROWS, C.tile.block_n], DTYPE, gl.DotOperandLayout(0, ACC, 2))
     blocks = block_count(C, work)
     # The first round has no `p` yet, and its product with V is thrown away. That costs less than code of its own,
     # which would crowd the instruction cache. With wide heads, hoisting would spill Q's WGMMA descriptors.
-    for block in tl.range(blocks, disable_licm=C.dim > 192):
+    for block in tl.range(blocks, disable_licm=C.dim > 128):
         stage, v_turn = wait_ready(buffers.k_pipe, turn + block), turn + gl.maximum(block - 1, 0)
         if C.widens_keys:
             v = _wait_for_values(C, buffers, v_turn, block > 0)
@@ -155,17 +144,15 @@ def _attend(
         _pass_turn(C, CONSUMER, in_turns)
         scores = _wait_for_scores(C, 1, pending)
         mark_multiplied(buffers.k_pipe, turn + block)
-        if not C.tile.queries_in_registers:
-            mark_multiplied(buffers.q_pipe, q_turn, block == blocks - 1)
-        scores = block_logits(P, S, C, work, first_row, work.origin + block * C.tile.block_n, scores, scales)
-        p, alpha, row_max, row_sum = softmax_step(C, scores, scales, row_max, row_sum)
-        # The assembler would hoist the next wait above the softmax, but not across this one's branch.
-        p, row_sum = pinned(p), pinned(row_sum)
-        wait_ready(buffers.v_pipe, v_turn, block > 0)
+        if block == blocks - 1:
+            mark_multiplied(buffers.q_pipe, q_turn)
+        start = work.origin + block * C.tile.block_n
+        scores = block_logits(P, S, C, work, first_row, start, scores, scales)
         acc, previous = warpgroup_mma_wait(0, deps=[pending_acc, previous])
         mark_multiplied(buffers.v_pipe, v_turn, block > 0)
-        previous = as_left_operand(p, DTYPE, ACC)
-        acc = rescale_rows(acc, gl.where(block > 0, alpha, 1.0))
+        has_max = start > gl.maximum(work.origin, work.shared_low)
+        previous, _alpha, state = softmax_step(C, scores, scales, (acc, row_max, row_sum), previous, has_max)
+        acc, row_max, row_sum = state
     turn += blocks - 1
     v = _wait_for_values(C, buffers, turn, True)
     pending_acc = warpgroup_mma(previous, v, acc, use_acc=blocks > 1, is_async=True)
@@ -213,6 +200,7 @@ def prefill_attention(P: Value, S: Value, C: gl.constexpr) -> None:
     CONSUMERS: gl.constexpr = C.tile.block_m // GROUP_ROWS
     PRODUCER: gl.constexpr = C.tile.producer_registers
     CONSUMER: gl.constexpr = C.tile.registers + (C.tile.registers - PRODUCER) // CONSUMERS
+    gl.static_assert(C.tile.tma_keys <= C.tile.block_n, "a block would wait for a copy that never starts")
     buffers = make_buffers(P, C)
     wait_for_previous_kernel(C)
     # Roles can't be put in a variable, so each arrangement is spelled out.

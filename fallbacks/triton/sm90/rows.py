@@ -8,10 +8,20 @@ from triton.experimental.gluon import language as gl
 from attn_hal.fallbacks.triton.common.arguments import INF, Value
 from attn_hal.fallbacks.triton.common.mask import apply_mask, logit_scale, needs_mask, row_mask, transform_scores
 from attn_hal.fallbacks.triton.common.results import store_out, store_partial
-from attn_hal.fallbacks.triton.common.softmax import Scaling, along_keys, online_softmax, scaling_of, sign_of
+from attn_hal.fallbacks.triton.common.softmax import (
+    Scaling,
+    along_keys,
+    online_softmax,
+    scaling_of,
+    sign_of,
+    weights_under,
+)
 from attn_hal.fallbacks.triton.sm90.pipeline import columns_of, rows_of
 
 GROUP_ROWS = gl.constexpr(64)
+# Weights reach 2**14, inside float16. A maximum that would rise gives a large sum, even after a huge logit's rounding,
+# so a row's bits do not depend on the others in its warp.
+_MAX_SLACK, _LARGE_SUM = gl.constexpr(14), gl.constexpr(2**12)
 
 
 class Scales(NamedTuple):
@@ -23,11 +33,12 @@ class Scales(NamedTuple):
 
 
 @gluon.jit
-def scales_of(S: Value, C: gl.constexpr, scale: Value, by_row: Value, SLACK: gl.constexpr = 0) -> Value:
+def scales_of(S: Value, C: gl.constexpr, scale: Value, by_row: Value) -> Value:
     """`by_row` is `scale`, or that times a positive factor for each row."""
+    SLACK: gl.constexpr = 0 if C.has_max_logits else _MAX_SLACK
     size, power_of_two, coarse, slack = scaling_of(logit_scale(S, C, by_row), SLACK)
     # Unless it is pinned, the division is done again for each block.
-    scaling = Scaling(size, power_of_two, pinned(coarse), pinned(slack) if SLACK > 0 else slack)
+    scaling = Scaling(size, power_of_two, _pinned(coarse), _pinned(slack) if SLACK > 0 else slack)
     return Scales(by_row, sign_of(logit_scale(S, C, scale)), scaling)
 
 
@@ -58,15 +69,43 @@ def _row_maxes(scores: Value) -> Value:
 
 
 @gluon.jit
-def softmax_step(C: gl.constexpr, scores: Value, scales: Value, row_max: Value, row_sum: Value) -> Value:
-    """A block's `p` and `alpha`, and the new `row_max` and `row_sum`.
+def _thread_sums(p: Value) -> Value:
+    """A row's sum stays spread over the four threads that share it, which saves two shuffles a block."""
+    sums = gl.sum(gl.sum(p.reshape([GROUP_ROWS, p.shape[1] // 8, 4, 2]), 3), 1)
+    return gl.convert_layout(sums, _by_row_layout((), (1, 2), 4), assert_trivial=True)
 
-    `row_sum` stays spread over the four threads that share a row, which saves two shuffles a block.
+
+@gluon.constexpr_function
+def _vote_code(limit: Any) -> Any:
+    tests = f"setp.geu.f32 over, $2, {limit}.0; setp.geu.or.f32 over, $3, {limit}.0, over;"
+    return f"{{ .reg .pred over; {tests} vote.sync.any.pred over, over, -1;"
+
+
+@gluon.jit
+def _any_in_warp_reaches(sums: Value, LIMIT: gl.constexpr) -> Value:
+    """NaN does. Assembly on a tensor can't give a scalar, so a second piece reads the vote and closes its scope."""
+    gl.inline_asm_elementwise(_vote_code(LIMIT), "=f,=f,f,f", [sums], gl.float32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise("selp.u32 $0, 1, 0, over; }", "=r", [], gl.int32, is_pure=False, pack=1) != 0
+
+
+@gluon.jit
+def softmax_step(C: gl.constexpr, scores: Value, scales: Value, state: Value, p: Value, has_max: Value) -> Value:
+    """A block's `p`, in place of the one given; `alpha`; and the new (acc, row_max, row_sum), with `alpha` applied.
+
+    A row's maximum seldom rises by the slack, so the weights are first taken under the old one, and only a warp that
+    finds them large looks for a new one. Warps then part ways, so that branch must hold no barrier.
     """
-    p, alpha, new_max = online_softmax(scores, scales.scaling, _row_maxes(scores), row_max, 1)
-    by_thread = gl.sum(gl.sum(p.reshape([GROUP_ROWS, C.tile.block_n // 8, 4, 2]), 3), 1)
-    by_thread = gl.convert_layout(by_thread, row_sum.type.layout, assert_trivial=True)
-    return p, alpha, new_max, scale_rows(row_sum, alpha) + by_thread
+    acc, row_max, row_sum = state
+    sums, alpha, may_rise = row_sum, gl.full_like(row_max, 1.0), gl.to_tensor(True)
+    if not (C.has_alibi or C.has_max_logits) and has_max:
+        weights = weights_under(scores, scales.scaling, row_max, 1)
+        sums, p = _thread_sums(weights), _as_operand_like(weights, p)
+        may_rise = _any_in_warp_reaches(sums, _LARGE_SUM)
+    if may_rise:
+        weights, alpha, row_max = online_softmax(scores, scales.scaling, _row_maxes(scores), row_max, 1)
+        p, sums = _as_operand_like(weights, p), _thread_sums(weights)
+        row_sum, acc = scale_rows(row_sum, alpha), rescale_rows(C, acc, alpha)
+    return p, alpha, (acc, row_max, row_sum + sums)
 
 
 @gluon.constexpr_function
@@ -107,26 +146,30 @@ def _in_place_constraints(count: Any) -> Any:
 
 
 @gluon.jit
-def rescale_rows(sums: Value, alpha: Value) -> Value:
-    """`scale_rows`, skipped by a warp whose factors are all 1."""
-    COUNT: gl.constexpr = sums.shape[1] // 2
-    factors = gl.convert_layout(alpha, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
-    constraints: gl.constexpr = _in_place_constraints(COUNT)
-    return gl.inline_asm_elementwise(_rescale_code(COUNT), constraints, [sums, factors], gl.float32, False, COUNT)
+def rescale_rows(C: gl.constexpr, acc: Value, alpha: Value) -> Value:
+    """`scale_rows`, skipped by a warp whose factors are all 1. An exact maximum rises too often to repay the test."""
+    if C.has_max_logits:
+        acc = scale_rows(acc, alpha)
+    else:
+        COUNT: gl.constexpr = acc.shape[1] // 2
+        factors = gl.convert_layout(alpha, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+        constraints: gl.constexpr = _in_place_constraints(COUNT)
+        acc = gl.inline_asm_elementwise(_rescale_code(COUNT), constraints, [acc, factors], gl.float32, False, COUNT)
+    return acc
 
 
 @gluon.jit
-def pinned(values: Value) -> Value:
+def _pinned(values: Value) -> Value:
     """The same float32 values, computed here and no later."""
     return gl.inline_asm_elementwise("", "=r,0", [values], gl.float32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def as_left_operand(p: Value, DTYPE: gl.constexpr, RESULT: gl.constexpr) -> Value:
+def _as_operand_like(weights: Value, p: Value) -> Value:
     """Rounded here and no later, which frees the float32 registers for the next product."""
-    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    rounded = gl.inline_asm_elementwise(code, "=r,f,f", [p], DTYPE.value, is_pure=False, pack=2)
-    return gl.convert_layout(rounded, gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
+    code: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == p.dtype else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    rounded = gl.inline_asm_elementwise(code, "=r,f,f", [weights], p.dtype, is_pure=False, pack=2)
+    return gl.convert_layout(rounded, p.type.layout, assert_trivial=True)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Attention by one warp group that holds at most 16 query rows.
+"""Attention by one warp group that holds 16 or 32 query rows.
 
 A warp-group product has 64 rows, so the products are transposed: keys lie in the rows and queries in the columns, and
 nothing is padded. FP8 is widened in registers.
