@@ -22,6 +22,7 @@ from attn_hal.fallbacks.triton.common.prefixes import (
     prefix_table,
 )
 from attn_hal.fallbacks.triton.common.sequence import listed_token, load_descale, load_pages, load_sequence
+from attn_hal.fallbacks.triton.portable.plan_queues import three_sums_and_max
 
 _DEPTHS = tl.constexpr(16)
 # Sequences, pages and KV heads that are compared at a time.
@@ -106,8 +107,8 @@ def _join(P: Value, S: Value, C: tl.constexpr, seq: Value, index: Value) -> None
         start, tokens = start + tl.where(choices < choice, q_lens, 0), tokens + tl.where(same, q_lens, 0)
         place += tl.where(same & (indices < index), q_lens, 0)
         heads, keys = tl.where(same, tl.minimum(heads, indices), heads), tl.where(same, tl.minimum(keys, matched), keys)
-    start, place, tokens = tl.sum(start), tl.sum(place), tl.sum(tokens)
-    shared = tl.min(keys) // S.schedule.block_n * S.schedule.block_n
+    start, place, tokens, minus_keys = tl.reduce((start, place, tokens, -keys), 0, three_sums_and_max)
+    shared = -minus_keys // S.schedule.block_n * S.schedule.block_n
     joins = (tokens > seq.q_len) & (shared > 0) & (start + tokens <= S.schedule.most_tokens)
     tl.store(prefix_table(P, S, SHARED_KEYS) + index, tl.where(joins, shared, 0))
     tl.store(prefix_table(P, S, HEAD) + index, tl.where(joins, tl.min(heads), -1))

@@ -56,6 +56,17 @@ class Demand(NamedTuple):
     memory_bound: Value
 
 
+# Each reduction across warps waits at barriers of its own, so several are taken as one.
+@triton.jit
+def three_sums_and_max(a: Value, b: Value, c: Value, d: Value, e: Value, f: Value, g: Value, h: Value) -> Value:
+    return a + e, b + f, c + g, tl.maximum(d, h)
+
+
+@triton.jit
+def _two_sums(a: Value, b: Value, c: Value, d: Value) -> Value:
+    return a + c, b + d
+
+
 @triton.jit
 def _blocks_seen(P: Value, S: Value, C: tl.constexpr, seq: Value, first_row: Value) -> Value:
     low, high, _, _ = tile_keys(P, S, C, seq, first_row, S.schedule.block_m)
@@ -117,8 +128,9 @@ def _totals(P: Value, S: Value, C: tl.constexpr, WIDTH: tl.constexpr) -> Value:
         blocks, longest = blocks + demand.blocks, tl.maximum(longest, demand.blocks * demand.pace)
     KEY_BYTES: tl.constexpr = (C.dim + C.dim_v) * (P.k.dtype.element_ty.primitive_bitwidth // 8)
     ROW_FLOPS: tl.constexpr = 2 * (C.dim + C.dim_v * (2 if C.has_qv else 1))
-    reading = tl.sum(blocks) * (C.kv_heads * KEY_BYTES * _FLOPS_PER_BYTE / ROW_FLOPS) / S.schedule.block_m
-    return tl.sum(compute), tl.sum(memory), reading, tl.max(longest)
+    compute, memory, blocks, longest = tl.reduce((compute, memory, blocks, longest), 0, three_sums_and_max)
+    reading = blocks * (C.kv_heads * KEY_BYTES * _FLOPS_PER_BYTE / ROW_FLOPS) / S.schedule.block_m
+    return compute, memory, reading, longest
 
 
 @triton.jit
@@ -146,8 +158,9 @@ def _best_limit(P: Value, S: Value, C: tl.constexpr, totals: Value, filler: Valu
     busy, count, long_count, long_time, piece, slots = zeros, zeros, zeros, zeros, zeros, zeros
     # A row's partial result is written and read again, in float32.
     row_time = 5.0 * C.dim_v_padded / (C.dim + C.dim_v) / plan.block_n
+    upcoming = _load_demand(P, S, C, tl.arange(0, _FEW)[:, None])
     for first in range(0, entry_count(S, C), _FEW):
-        demand = _load_demand(P, S, C, first + tl.arange(0, _FEW)[:, None])
+        demand, upcoming = upcoming, _load_demand(P, S, C, first + _FEW + tl.arange(0, _FEW)[:, None])
         splits = _split_count(S, demand, rates, filler)
         pieces, partial = splits * demand.tiles, is_partial(demand.first_key, splits)
         rows = tl.where(partial, splits * (demand.rows * C.kv_heads), 0.0)
@@ -156,8 +169,8 @@ def _best_limit(P: Value, S: Value, C: tl.constexpr, totals: Value, filler: Valu
         is_long = 2 * each > tl.minimum(limits, longest)[None, :]
         busy, count, slots, piece = busy + time, count + pieces, slots + rows, tl.maximum(piece, each)
         long_count, long_time = long_count + tl.where(is_long, pieces, 0.0), long_time + tl.where(is_long, time, 0.0)
-    busy, count, slots, piece = tl.sum(busy, 0), tl.sum(count, 0), tl.sum(slots, 0), tl.max(piece, 0)
-    long_count, long_time = tl.sum(long_count, 0), tl.sum(long_time, 0)
+    busy, count, slots, piece = tl.reduce((busy, count, slots, piece), 0, three_sums_and_max)
+    long_count, long_time = tl.reduce((long_count, long_time), 0, _two_sums)
     # Long pieces run in whole rounds, and short ones fill the gaps. Those that don't fit take at least one more.
     in_rounds = tl.ceil((long_count - 0.5) / plan.programs) * long_time / tl.maximum(long_count, 1.0)
     short_piece = (busy - long_time) / tl.maximum(count - long_count, 1.0)
@@ -198,13 +211,15 @@ def _write_tables(P: Value, S: Value, C: tl.constexpr, WIDTH: tl.constexpr, limi
         key = (length + tl.where(demand.memory_bound, 0, 1 << 22)) * WIDTH + (WIDTH - 1 - place)
         ahead, tickets = key[:, None] > key[None, :], splits * demand.tiles
         rank, before = first + tl.sum(ahead.to(tl.int32), 0), tl.sum(tl.where(ahead, tickets[:, None], 0), 0)
-        compute = tl.sum(tl.where(demand.memory_bound, 0, tickets))
+        memory_only = tl.where(demand.memory_bound, tickets, 0)
+        ends = tickets - memory_only, memory_only, own_rows, slot_ends
+        compute, memory, more_rows, slots = tl.reduce(ends, 0, three_sums_and_max)
         first_tickets = plan_table(P, S, C, FIRST_TICKET) + rank
         tl.store(plan_table(P, S, C, ORDER) + rank, index, wanted)
         tl.store(first_tickets, compute_tickets + tl.minimum(before, compute), wanted)
         tl.store(first_tickets + entry_count(S, C), memory_tickets + tl.maximum(before - compute, 0), wanted)
-        compute_tickets, memory_tickets = compute_tickets + compute, memory_tickets + tl.sum(tickets) - compute
-        slots, split_rows = slots + tl.sum(own_slots), split_rows + tl.sum(own_rows)
+        compute_tickets, memory_tickets = compute_tickets + compute, memory_tickets + memory
+        split_rows += more_rows
     return compute_tickets, memory_tickets, split_rows
 
 
