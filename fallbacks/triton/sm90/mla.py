@@ -18,6 +18,7 @@ from attn_hal.fallbacks.triton.common.results import finish_work
 from attn_hal.fallbacks.triton.common.schedule import first_cursor
 from attn_hal.fallbacks.triton.common.sequence import load_scales
 from attn_hal.fallbacks.triton.common.work import block_count
+from attn_hal.fallbacks.triton.sm90.fp8_runs import FP8_RUN, start_fp8_run
 from attn_hal.fallbacks.triton.sm90.mailbox import make_mailbox, receive_work
 from attn_hal.fallbacks.triton.sm90.mla_fp8 import widening_layout
 from attn_hal.fallbacks.triton.sm90.mla_loads import produce
@@ -99,9 +100,17 @@ def _scores(C: gl.constexpr, buffers: Value, stage: Value, k_factor: Value) -> V
     if not C.one_scale:
         scores = warpgroup_mma_wait(0, deps=[scores]) * k_factor
     if C.has_qv:
-        v = _operand(C, buffers.v.index(stage)).permute((1, 0))
-        scores = warpgroup_mma(_operand(C, buffers.qv.index(0)), v, scores, use_acc=C.dim > 0, is_async=True)
-    return gl.convert_layout(warpgroup_mma_wait(0, deps=[scores]), mma_layout(C.tile.block_n), assert_trivial=True)
+        qv, v = _operand(C, buffers.qv.index(0)), _operand(C, buffers.v.index(stage))
+        WIDTH: gl.constexpr = FP8_RUN if C.tile.fp8_scores else C.dim_v
+        left, right = qv.slice(0, WIDTH, 1), v.slice(0, WIDTH, 1).permute((1, 0))
+        scores = warpgroup_mma(left, right, scores, use_acc=C.dim > 0, is_async=True)
+    if C.tile.fp8_scores:
+        second = start_fp8_run(C, buffers.qv.index(0), buffers.v.index(stage), FP8_RUN)
+        scores, second = warpgroup_mma_wait(0, deps=[scores, second])
+        scores += second
+    else:
+        scores = warpgroup_mma_wait(0, deps=[scores])
+    return gl.convert_layout(scores, mma_layout(C.tile.block_n), assert_trivial=True)
 
 
 @gluon.jit
@@ -213,7 +222,7 @@ def mla_attention(P: Value, S: Value, C: gl.constexpr) -> None:
         make_pipeline(1, 1, 1) if C.tile.fp8_scores else (),
     )
     cursor = first_cursor(P, S, C, plan_threads())
-    PRODUCER: gl.constexpr = 136 if WIDENS else 112 if C.tile.fp8_scores else 88
+    PRODUCER: gl.constexpr = 136 if WIDENS else 96 if C.tile.fp8_scores else 88
     FOLLOWER: gl.constexpr = 160 if WIDENS else 184
     gl.warp_specialize(
         [(produce, (P, S, C, buffers, cursor)), (_lead, (P, S, C, buffers)), (_follow, (P, S, C, buffers))],

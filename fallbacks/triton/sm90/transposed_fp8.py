@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from attn_hal.fallbacks.triton.common.arguments import Value
+from attn_hal.fallbacks.triton.sm90.fp8_runs import FP8_RUN, start_fp8_run
 from attn_hal.fallbacks.triton.sm90.pipeline import as_fp8, mma_layout, operand_layout, reinterpret
 
 _KEY_COLUMNS_AT_ONCE = gl.constexpr(128)
@@ -48,11 +49,19 @@ def widening_order(queries: Value) -> Value:
 @gluon.jit
 def fp8_scores(C: gl.constexpr, keys: Value, queries: Value, scores: Value) -> Value:
     """Start `scores + keys @ queries.T`."""
-    if queries.dtype.primitive_bitwidth == 8:
+    COLUMNS: gl.constexpr = keys.shape[1]
+    if queries.dtype.primitive_bitwidth == 8 and C.dim + C.dim_v * C.has_qv <= FP8_RUN:
         scores = warpgroup_mma(as_fp8(C, keys), as_fp8(C, queries).permute((1, 0)), scores, is_async=True)
+    elif queries.dtype.primitive_bitwidth == 8:
+        runs: Value = ()
+        for first in gl.static_range(0, COLUMNS, FP8_RUN):
+            runs += (start_fp8_run(C, keys, queries, first),)
+        runs = warpgroup_mma_wait(0, deps=(scores,) + runs)  # noqa: RUF005
+        scores = runs[0]
+        for run in gl.static_range(1, len(runs)):
+            scores += runs[run]
     else:
         KEYS: gl.constexpr = keys.shape[0]
-        COLUMNS: gl.constexpr = keys.shape[1]
         WIDTH: gl.constexpr = min(COLUMNS, _KEY_COLUMNS_AT_ONCE)
         OPERAND: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.tile.block_m), 2)
         in_flight: Value = ()
