@@ -43,11 +43,13 @@ class QueuePlanner:
 
     def beats_the_line(self, sizes: Sizes, keys: int, rows: int) -> bool:
         """With few keys the line gains only by splitting them to fill the device."""
-        if not self._has_short_tiles or keys > self._few_keys or rows <= FEW_ROWS:
+        if not self._has_short_tiles or keys > self._some_keys or rows <= FEW_ROWS:
             return False
         kernel = self._kernels[Variant.SHORT_TILES]
-        tiles = sizes.sequences * self._signature.kv_heads * ceil_div(rows, kernel.tile.block_m)
-        return bool(2 * tiles * kernel.tile.resident >= kernel.capacity)
+        sms = kernel.capacity // kernel.tile.resident
+        if keys <= self._few_keys:
+            return bool(2 * sizes.sequences * self._signature.kv_heads * ceil_div(rows, kernel.tile.block_m) >= sms)
+        return 4 * self._tickets(sizes, kernel.tile.block_m)[1] >= sms and self._in_turn(sizes, keys, 0) is not None
 
     def steps(self, sizes: Sizes, keys: int, short_rows: int) -> list[Step]:
         """Launches for the sequences of more than `short_rows` rows, whose queries should see at most `keys`."""

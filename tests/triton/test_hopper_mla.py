@@ -1,4 +1,4 @@
-"""Which launches serve V4's decode on Hopper, and that the MLA kernels over FP8 compile well. No GPU is needed."""
+"""Which launches serve V4's decode and short drafts on Hopper, and that the MLA kernels over FP8 compile well. No GPU is needed."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attn_hal
-from attn_hal.conformance import compare
+from attn_hal.conformance import Attention, compare
 from attn_hal.conformance.cases import LATENT, SPARSE_DECODE, V4_DECODE
 from attn_hal.hal.dispatch import request_of
 
@@ -62,6 +62,14 @@ def launches(monkeypatch):
 )
 def test_few_queries_take_one_launch_and_many_split_only_a_short_tail(launches, changes, expected):
     assert launches(replace(USUAL, **changes)) == expected
+
+
+@pytest.mark.parametrize(("batch", "keys", "count"), [(20, 900, 1), (2, 900, 2), (20, 9000, 2)])
+def test_many_drafts_over_short_contexts_take_one_launch(launches, batch, keys, count):
+    function, *_, steps = launches(
+        Attention(heads=8, kv_heads=2, dim=128, q_lens=(12,) * batch, k_lens=(keys,) * batch)
+    )
+    assert (function, steps) == ("prefill_attention", count)
 
 
 def test_a_split_tail_has_the_right_answers(monkeypatch):

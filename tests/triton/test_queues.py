@@ -65,6 +65,11 @@ def test_no_piece_of_work_outlasts_a_fair_share(kinds):
     assert ends.max() <= 1.15 * (tiles * keys).sum() / SMS + 6 * schedule.block_n
 
 
+def test_a_small_mixed_batch_takes_one_round():
+    header, _, _ = _planned(SMALL, [29, 1, 1, 1], [500, 9000, 9000, 30_000], SMS)
+    assert SMS // 2 < sum(header[queue.LENGTH.value :][:2]) <= SMS
+
+
 def test_a_batch_that_fills_the_device_is_not_split():
     header, tables, _ = _planned(SMALL, [4096] * 4, [4096] * 4, SMS)
     assert header[queue.SPLIT_ROWS.value] == 0

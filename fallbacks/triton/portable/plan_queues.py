@@ -36,6 +36,8 @@ _MANY, _FEW = tl.constexpr(128), tl.constexpr(32)
 _CANDIDATES = tl.constexpr(32)
 # The time to start and finish a piece of work, and the shortest piece worth cutting.
 _START_TIME, _SHORTEST = tl.constexpr(2.0), tl.constexpr(2.0)
+# With a shorter share than this, a program that starts a second piece delays the whole batch.
+_LONG_SHARE = tl.constexpr(16.0)
 # The time that the combine kernel takes once it has anything to do.
 _COMBINE_TIME = tl.constexpr(1.5)
 # What a GPU computes while it reads one byte. Data-centre GPUs lie within a factor of two of this.
@@ -229,7 +231,8 @@ def _plan(P: Value, S: Value, C: tl.constexpr, WIDTH: tl.constexpr) -> None:
     compute, memory, reading, piece = totals
     tl.debug_barrier()
     # Splitting memory-bound work costs little, so beside the other kind it is cut small, to fill the gaps.
-    filler = tl.where(compute > 0, 1.0 / tl.maximum((compute + memory) / programs / 6, 4 * _START_TIME), 0.0)
+    fair = (compute + memory) / programs
+    filler = tl.where((compute > 0) & (fair > _LONG_SHARE), 1.0 / tl.maximum(fair / 6, 4 * _START_TIME), 0.0)
     limit = piece * 0 + INF
     if S.schedule.max_splits > 1:
         limit, piece = _best_limit(P, S, C, totals, filler)
