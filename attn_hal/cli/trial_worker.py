@@ -28,6 +28,9 @@ SPECS: dict[str, cases.Spec] = {
     "short prefill": replace(_GQA, q_lens=(200, 1, 90), k_lens=(200, 1, 90)),
     "extend": _EXTEND,
     "extend on pages of 1": replace(_EXTEND, page_size=1),
+    # Sharp scores make the softmax's warps part ways, which a barrier added by the compiler would break.
+    "sharp extend": replace(_EXTEND, scale=0.7),
+    "sharp MLA decode": replace(cases.LATENT, heads=128, k_lens=(9000, 1, 30_000), scale=0.3),
     "MLA decode": replace(cases.LATENT, heads=128, k_lens=(700, 1, 150)),
     "MLA decode in FP8": replace(cases.LATENT, heads=128, k_lens=(700, 1, 150), dtype=torch.float8_e4m3fn),
     "sparse decode": replace(cases.SPARSE_DECODE, heads=64),

@@ -1,4 +1,4 @@
-"""Which launches serve V4's decode and short drafts on Hopper, and that the MLA kernels over FP8 compile well. No GPU is needed."""
+"""Which launches serve V4's decode and short drafts on Hopper, and that the MLA kernels over FP8 compile well."""
 
 from dataclasses import replace
 from types import SimpleNamespace
