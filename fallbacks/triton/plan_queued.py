@@ -9,7 +9,7 @@ from attn_hal.fallbacks.triton.config import ceil_div, padded
 from attn_hal.fallbacks.triton.plan_line import MAX_SPLITS
 from attn_hal.fallbacks.triton.portable.tiles import FEW_ROWS
 from attn_hal.fallbacks.triton.run import Step
-from attn_hal.fallbacks.triton.variants import Kernels, Variant
+from attn_hal.fallbacks.triton.variants import Kernels, LoadedKernel, Variant
 from attn_hal.hal.ops import Feature, Signature
 
 _L2_BUDGET = 24 << 20
@@ -49,27 +49,29 @@ class QueuePlanner:
         sms = kernel.capacity // kernel.tile.resident
         if keys <= self._few_keys:
             return bool(2 * sizes.sequences * self._signature.kv_heads * ceil_div(rows, kernel.tile.block_m) >= sms)
-        return 4 * self._tickets(sizes, kernel.tile.block_m)[1] >= sms and self._in_turn(sizes, keys, 0) is not None
+        return 4 * self._tickets(sizes, kernel.tile.block_m)[1] >= sms and bool(self._kernel_in_turn(sizes, keys))
 
     def steps(self, sizes: Sizes, keys: int, short_rows: int) -> list[Step]:
         """Launches for the sequences of more than `short_rows` rows, whose queries should see at most `keys`."""
         shares = self.may_share(sizes)
-        if not shares and (step := self._in_turn(sizes, keys, short_rows)):
-            return [step]
+        if not shares and (kernel := self._kernel_in_turn(sizes, keys)):
+            return [self._in_turn(kernel, sizes, short_rows)]
         blocks = ceil_div(keys, self._kernels[Variant.PREFILL].tile.block_n)
         max_splits = 1 if self._never_splits or keys <= self._few_keys else min(max(blocks // 2, 1), MAX_SPLITS)
         return self._planned(sizes, short_rows, max_splits, shares)
 
-    def _in_turn(self, sizes: Sizes, keys: int, short_rows: int) -> Step | None:
-        """The one launch that serves where a plan would not repay its time."""
+    def _kernel_in_turn(self, sizes: Sizes, keys: int) -> LoadedKernel | None:
+        """The kernel whose one launch serves, where a plan would not repay its time."""
         if keys > self._some_keys and not self._never_splits:
             return None
         short = keys <= self._some_keys
         rounds = UNBOUNDED if keys <= self._few_keys else _FEW_ROUNDS if short else 1
         kernel = self._kernels[Variant.SHORT_TILES if short and self._has_short_tiles else Variant.PREFILL]
+        _, tickets = self._tickets(sizes, kernel.tile.block_m)
+        return kernel if tickets <= min(rounds * kernel.capacity, UNBOUNDED // kernel.tile.block_m) else None
+
+    def _in_turn(self, kernel: LoadedKernel, sizes: Sizes, short_rows: int) -> Step:
         row_tiles, tickets = self._tickets(sizes, kernel.tile.block_m)
-        if tickets > min(rounds * kernel.capacity, UNBOUNDED // kernel.tile.block_m):
-            return None
         programs = min(tickets, kernel.capacity)
         schedule = Schedule(short_rows, row_tiles, tickets=tickets, l2_keys=self._l2_keys)
         return Step(kernel.launch, programs, sizes.scheduled(schedule), kernel.descriptor_floats(programs))

@@ -33,7 +33,7 @@ class Variant(IntEnum):
     FIND_PREFIXES = auto()
 
 
-MAX_KERNELS = 8
+_MAX_KERNELS = 8
 _SPARE = Variant.SHORT_TILES, Variant.SOME_ROWS, Variant.CLUSTER
 
 
@@ -49,7 +49,7 @@ def _hopper_choice(variant: Variant, signature: Signature, target: Target) -> tu
 
 def variants_of(signature: Signature, target: Target, appends: bool = False) -> list[Variant]:
     variants = _useful_variants(signature, target)
-    if len(variants) + appends > MAX_KERNELS:  # The append kernel takes the place of the least missed.
+    if len(variants) + appends > _MAX_KERNELS:  # The append kernel takes the place of the least missed.
         variants.remove(next(each for each in _SPARE if each in variants))
     return variants
 

@@ -35,6 +35,7 @@ LATENT = Attention(MLA, heads=16, kv_heads=1, dim=576, dim_v=512, page_size=64, 
 EVERY_MASK = replace(GQA, dim=72, window=(9, 0), chunk=32, softcap=5.0, sinks=torch.bfloat16, leftpad=(1, 0, 3))
 SPANS = replace(GQA, window=(9, 0), spans=(((0, 5),),) * 3)
 E4M3 = torch.float8_e4m3fn
+needs_gluon = pytest.mark.skipif(not TARGETS["sm_90"].gluon, reason="the Hopper kernels are not used with this Triton")
 # Each with the targets, besides sm_90, for which it is compiled without --long.
 KERNELS = {
     "decode": (GQA, Variant.FEW_ROWS, TARGETS),
@@ -127,11 +128,10 @@ def test_the_indexer_and_gathering_compile(arch, pytestconfig):
         _assert_fits(gather_program(request, target), target)
 
 
+@needs_gluon
 def test_hopper_kernels_overlap_their_products():
     """The assembler waits after every product if it doubts the registers, which halves the speed and says nothing."""
     target = TARGETS["sm_90"]
-    if not target.gluon:
-        pytest.skip("the Hopper kernels are not used with this Triton")
     hopper_only = [(GQA, Variant.CLUSTER), (replace(GQA, page_size=1), Variant.PREFILL)]
     for spec, variant, *_ in [
         *map(KERNELS.get, ("decode", "prefill-192", "extend-64", "mla", "mla-e4m3")),
@@ -144,11 +144,10 @@ def test_hopper_kernels_overlap_their_products():
 
 
 @pytest.mark.parametrize("kernel", ["extend-64", "mla"])
+@needs_gluon
 def test_no_barrier_where_warps_part_ways(kernel):
     """Triton takes a branch to be the same for all warps, and would hang them with a barrier in the softmax's."""
     (spec, variant, _), target = KERNELS[kernel], TARGETS["sm_90"]
-    if not target.gluon:
-        pytest.skip("the Hopper kernels are not used with this Triton")
     code = compile_program(program_for(variant, _request(spec)[1], target), target).asm["sass"]
     branches = re.findall(r"VOTE\.ANY (P\d).*\n(?:(?!.*VOTE).*\n)*?.*@!\1 BRA (\w+).*\n((?:.*\n)*?)\2:", code)
     softmaxes = [skipped for _, _, skipped in branches if "MUFU.EX2" in skipped]
@@ -167,10 +166,9 @@ def test_hopper_needs_at_most_8_kernels(spec, shares_prefixes, appends):
 @pytest.mark.parametrize(
     "spec", [GQA, replace(GQA, heads=128, kv_heads=1, dim=64, dim_v=512, qv=True)], ids=["gqa", "mla"]
 )
+@needs_gluon
 def test_hopper_kernels_hand_a_feature_that_they_lack_to_the_portable_one(spec, monkeypatch):
     target = TARGETS["sm_90"]
-    if not target.gluon:
-        pytest.skip("the Hopper kernels are not used with this Triton")
 
     def hopper_kernels(spec):
         signature = _request(spec)[1]

@@ -239,7 +239,7 @@ def _plan(P: Value, S: Value, C: tl.constexpr, WIDTH: tl.constexpr) -> None:
     compute_tickets, memory_tickets, split_rows = _write_tables(P, S, C, WIDTH, limit, filler)
     # Enough programs that the compute-bound work ends a little before the rest.
     end = tl.maximum(tl.maximum(compute + memory, reading) / programs, 1.0)
-    end = tl.maximum(end, tl.ceil((compute + memory) / programs / tl.maximum(piece, 1.0) - 0.2) * piece)
+    end = tl.maximum(end, tl.ceil(fair / tl.maximum(piece, 1.0) - 0.2) * piece)
     compute_programs = tl.minimum(tl.ceil(compute / tl.maximum(end - piece / 2, end / 2)).to(tl.int32), programs)
     header = scratch_integers(P)
     tl.store(header + NEXT_TICKET, compute_programs)

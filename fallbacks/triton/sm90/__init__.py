@@ -146,8 +146,8 @@ def _in_groups_of_rows(signature: Signature, queued: bool) -> Choice:
     keys = 128 if dim <= 192 and dim_v <= 128 and not short_window else 64
     run = _tma_keys(signature, keys)
     # A third stage hides the page lookups.
-    deeper = run and (signature.page_size and small if queued else short_window)
-    return prefill_attention, replace(tile, block_n=keys, tma_keys=run, stages=3 if deeper else 2)
+    deeper = (signature.page_size and small) if queued else short_window
+    return prefill_attention, replace(tile, block_n=keys, tma_keys=run, stages=3 if run and deeper else 2)
 
 
 def _prefill_on_fp8(signature: Signature, tile: Tile) -> Choice:
